@@ -1,0 +1,23 @@
+# Sets SPMUL_HAS_CUDA, and looks for OpenMP. The library builds without either.
+
+set(SPMUL_HAS_CUDA OFF)
+if(SPMUL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+  endif()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.5)
+    find_package(CUDAToolkit REQUIRED)
+    set(SPMUL_HAS_CUDA ON)
+  elseif(SPMUL_CUDA STREQUAL "AUTO")
+    message(STATUS "spmul: found no nvcc of CUDA 12.5 or later, so building for the CPU alone")
+  else()
+    message(FATAL_ERROR "SPMUL_CUDA is ${SPMUL_CUDA}, but no nvcc of CUDA 12.5 or later was found")
+  endif()
+endif()
+
+find_package(Threads REQUIRED)
+if(SPMUL_OPENMP)
+  find_package(OpenMP COMPONENTS CXX)
+endif()

@@ -1,0 +1,8 @@
+/* spmul's C interface. It needs no CUDA header. */
+#ifndef SPMUL_SPMUL_H
+#define SPMUL_SPMUL_H
+
+#include "spmul/base.h"
+#include "spmul/structured.h"
+
+#endif

@@ -1,0 +1,20 @@
+add_subdirectory(core)
+add_subdirectory(reference)
+add_subdirectory(cpu)
+add_subdirectory(cuda)
+add_subdirectory(api)
+
+get_property(objects GLOBAL PROPERTY SPMUL_OBJECTS)
+
+add_library(spmul SHARED ${objects})
+add_library(spmul::spmul ALIAS spmul)
+target_include_directories(spmul INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(spmul PRIVATE spmul_private)
+target_link_options(spmul PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+set_target_properties(spmul PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 LINKER_LANGUAGE CXX)
+
+if(SPMUL_TESTS)
+  add_library(spmul_internals STATIC ${objects})
+  target_link_libraries(spmul_internals PUBLIC spmul_private)
+  set_target_properties(spmul_internals PROPERTIES LINKER_LANGUAGE CXX)
+endif()

@@ -1,0 +1,59 @@
+// Checks of the caller's matrices: shape, strides, buffer, device and overlap.
+#pragma once
+
+#include "core/error.hpp"
+#include "core/packed_layout.hpp"
+#include "core/view.hpp"
+
+namespace spmul::api {
+
+/// No dimension may exceed this, so that kernels can count rows, columns and batches in 32 bits. Offsets are 64-bit.
+inline constexpr std::int64_t largest_dimension = (std::int64_t{1} << 31) - 1024;
+
+/// The memory that a named argument touches.
+struct Footprint {
+  const char* name = "";
+  Device device = host;
+  std::uintptr_t begin = 0, end = 0;
+};
+
+struct DenseOperand : Footprint {
+  View view;
+};
+
+struct PackedOperand : Footprint {
+  PackedView view;
+};
+
+/// Prints as [rows, cols] or [batches, rows, cols].
+struct Shape {
+  std::int64_t batches, rows, cols;
+  bool operator==(const Shape&) const = default;
+};
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+template <class AnyView>
+Shape shape_of(const AnyView& view) {
+  return {view.batches, view.rows, view.cols};
+}
+
+Device check_device(Device device, const char* name);
+Pattern check_pattern(spmul_pattern pattern, Type type, const char* name);
+
+DenseOperand check_input(const spmul_dense* matrix, const char* name);
+/// Also refuses strides that give two elements one address.
+DenseOperand check_output(const spmul_dense* matrix, const char* name);
+
+/// The shape and type alone: the view has no data.
+PackedView check_packed_layout(const spmul_packed* weight, const char* name);
+std::int64_t packed_extent(const PackedView& view);
+PackedOperand check_packed(const spmul_packed* weight, const char* name);
+
+void require_same_device(const Footprint& a, const Footprint& b);
+void require_disjoint(const Footprint& output, const Footprint& input);
+/// Also accepts views that interleave without sharing an element, such as two column slices of one matrix.
+void require_disjoint(const DenseOperand& output, const DenseOperand& input);
+void require_same_or_disjoint(const DenseOperand& output, const DenseOperand& input);
+
+}  // namespace spmul::api

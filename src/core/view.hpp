@@ -1,0 +1,50 @@
+// A dense operand after the front door has checked it.
+#pragma once
+
+#include "core/element.hpp"
+
+namespace spmul {
+
+/// Where an operation runs. A GPU's index is resolved: it is never SPMUL_CURRENT_DEVICE.
+struct Queue {
+  Device device = host;
+  Stream stream = nullptr;
+};
+
+/// Strides are in elements. A dimension of size 1, or one that was broadcast, has stride 0.
+struct View {
+  void* data = nullptr;
+  Type type{};
+  std::int64_t batches = 1, rows = 0, cols = 0;
+  std::int64_t batch_stride = 0, row_stride = 0, col_stride = 0;
+
+  [[nodiscard]] SPMUL_HOST_DEVICE bool is_present() const { return data != nullptr; }
+  [[nodiscard]] SPMUL_HOST_DEVICE bool is_empty() const { return rows == 0 || cols == 0; }
+  [[nodiscard]] SPMUL_HOST_DEVICE bool has_contiguous_rows() const { return col_stride == 1 || cols <= 1; }
+  [[nodiscard]] SPMUL_HOST_DEVICE bool has_contiguous_cols() const { return row_stride == 1 || rows <= 1; }
+
+  /// Whether each row is contiguous and starts at a multiple of `bytes`.
+  [[nodiscard]] SPMUL_HOST_DEVICE bool has_aligned_rows(int bytes) const {
+    return has_contiguous_rows() && is_aligned(data, bytes) && (row_stride | batch_stride) * size_of(type) % bytes == 0;
+  }
+
+  [[nodiscard]] SPMUL_HOST_DEVICE std::int64_t offset(std::int64_t batch, std::int64_t row, std::int64_t col) const {
+    return batch * batch_stride + row * row_stride + col * col_stride;
+  }
+
+  template <class T>
+  [[nodiscard]] SPMUL_HOST_DEVICE T& at(std::int64_t batch, std::int64_t row, std::int64_t col) const {
+    return static_cast<T*>(data)[offset(batch, row, col)];
+  }
+
+  template <class Real>
+  [[nodiscard]] SPMUL_HOST_DEVICE Real load(std::int64_t batch, std::int64_t row, std::int64_t col) const {
+    return load_real<Real>(data, type, offset(batch, row, col));
+  }
+
+  [[nodiscard]] SPMUL_HOST_DEVICE View transposed() const {
+    return {data, type, batches, cols, rows, batch_stride, col_stride, row_stride};
+  }
+};
+
+}  // namespace spmul

@@ -1,0 +1,13 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# spmul_add_test(<name> <source>...) makes the program <name>, which sees the library's internals.
+# Tests that need a GPU have Gpu in their suite's name.
+function(spmul_add_test name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE spmul_internals GTest::gtest_main)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
+  target_compile_definitions(${name} PRIVATE SPMUL_HAS_CUDA=$<BOOL:${SPMUL_HAS_CUDA}>)
+  target_compile_options(${name} PRIVATE -O1)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
+endfunction()
