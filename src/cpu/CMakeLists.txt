@@ -1,1 +1,1 @@
-spmul_add_part(cpu backend.cpp parallel.cpp)
+spmul_add_part(cpu backend.cpp fork.cpp instruction_set.cpp multiply.cpp parallel.cpp)

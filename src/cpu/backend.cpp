@@ -1,5 +1,6 @@
 #include "cpu/backend.hpp"
 
+#include "cpu/instruction_set.hpp"
 #include "reference/structured.hpp"
 
 namespace spmul::cpu {
@@ -35,10 +36,10 @@ class Backend final : public StructuredBackend {
     return first;
   }
 
-  void multiply(Queue, const Product& product, const Request&) const override { reference::multiply(product); }
+  void multiply(Queue, const Product& product, const Request&) const override { cpu::multiply(product); }
 
   [[nodiscard]] std::string explain(Queue, const Product&, const Request&) const override {
-    return "cpu: the reference loops";
+    return "cpu: portable panels";
   }
 };
 
@@ -49,6 +50,6 @@ const StructuredBackend& structured_backend() {
   return backend;
 }
 
-const char* instruction_set_name() { return "portable"; }
+const char* instruction_set_name() { return name_of(instruction_set()); }
 
 }  // namespace spmul::cpu

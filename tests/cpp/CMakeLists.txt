@@ -11,3 +11,5 @@ function(spmul_add_test name)
   target_compile_options(${name} PRIVATE -O1)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST)
 endfunction()
+
+add_subdirectory(cpu)

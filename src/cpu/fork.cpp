@@ -1,0 +1,94 @@
+#include "cpu/fork.hpp"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+
+namespace spmul::cpu {
+namespace {
+
+/// The thread that leads teams for a forked child's first thread, which is its only client.
+class Deputy {
+ public:
+  bool run(TeamLeader lead, void* argument) {
+    if (!is_running_ && !start()) return false;
+    lead_ = lead;
+    argument_ = argument;
+    sem_post(&asked_);
+    wait(done_);
+    return true;
+  }
+
+  /// Another fork leaves the thread behind.
+  void forget() { is_running_ = false; }
+
+ private:
+  static void wait(sem_t& semaphore) {
+    while (sem_wait(&semaphore) != 0 && errno == EINTR) {
+    }
+  }
+
+  static void* serve(void* erased) {
+    auto& self = *static_cast<Deputy*>(erased);
+    for (;;) {
+      wait(self.asked_);
+      self.lead_(self.argument_);
+      sem_post(&self.done_);
+    }
+  }
+
+  bool start() {
+    sem_init(&asked_, 0, 0);
+    sem_init(&done_, 0, 0);
+    pthread_t thread{};
+    is_running_ = pthread_create(&thread, nullptr, serve, this) == 0;
+    if (is_running_) pthread_detach(thread);
+    return is_running_;
+  }
+
+  bool is_running_ = false;
+  sem_t asked_{}, done_{};
+  TeamLeader lead_ = nullptr;
+  void* argument_ = nullptr;
+};
+
+/// Asks Linux whether this process has run no exec since its fork, which may have come before this library was loaded.
+bool was_forked_before_loading() {
+  std::array<char, 512> text{};
+  std::FILE* file = std::fopen("/proc/self/stat", "re");
+  if (file == nullptr) return false;
+  const bool is_read = std::fread(text.data(), 1, text.size() - 1, file) > 0;
+  std::fclose(file);
+  const char* name_end = is_read ? std::strrchr(text.data(), ')') : nullptr;
+  constexpr unsigned forked_without_exec = 0x40;  // PF_FORKNOEXEC, in the seventh field after the name.
+  unsigned flags = 0;
+  return name_end != nullptr && std::sscanf(name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
+         (flags & forked_without_exec) != 0;
+}
+
+Deputy deputy;
+bool is_forked = false;
+
+[[gnu::constructor]] void watch_forks() {
+  is_forked = was_forked_before_loading();
+  pthread_atfork(nullptr, nullptr, [] {
+    is_forked = true;
+    deputy.forget();
+  });
+}
+
+}  // namespace
+
+bool run_with_live_pool(TeamLeader lead, void* argument) {
+  if (is_forked && syscall(SYS_gettid) == getpid()) return deputy.run(lead, argument);
+  lead(argument);
+  return true;
+}
+
+}  // namespace spmul::cpu

@@ -1,0 +1,101 @@
+#include "cpu/parallel.hpp"
+
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cfenv>
+#include <stdexcept>
+#include <thread>
+#include <vector>
+
+#include "cpu/threads.hpp"
+
+namespace spmul::testing {
+namespace {
+
+/// Runs a task on each thread: none returns until all have started.
+template <class Body>
+void on_every_thread(const Body& body) {
+  const int threads = cpu::thread_count();
+  std::atomic<int> started = 0;
+  cpu::parallel_for(threads, [&](std::int64_t, int) {
+    ++started;
+    while (started < threads) std::this_thread::yield();
+    body();
+  });
+}
+
+/// Whether a forked child that runs `body` returns true from it, rather than hanging.
+template <class Body>
+bool succeeds_in_child(const Body& body) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    _exit(body() ? 0 : 1);
+  }
+  int status = -1;
+  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+bool uses_every_thread() {
+  std::atomic<int> count = 0;
+  on_every_thread([&] { ++count; });
+  return count == cpu::thread_count();
+}
+
+TEST(ParallelFor, RunsEachTaskOnce) {
+  const Threads threads(3);
+  for (const int tasks : {0, 1, 2, 1000}) {
+    std::vector<int> runs(tasks);
+    cpu::parallel_for(tasks, [&](std::int64_t task, int thread) { runs[task] += thread < 3 ? 1 : 100; });
+    EXPECT_EQ(runs, std::vector<int>(tasks, 1));
+  }
+}
+
+TEST(ParallelFor, RethrowsAFailure) {
+  const Threads threads(3);
+  const auto fail_once = [](std::int64_t task, int) {
+    if (task == 7) throw std::range_error("task 7");
+  };
+  EXPECT_THROW(cpu::parallel_for(100, fail_once), std::range_error);
+}
+
+TEST(ParallelFor, IsSerialInsideAnother) {
+  const Threads threads(2);
+  std::atomic<int> inner = 0;
+  cpu::parallel_for(2, [&](std::int64_t, int) { inner += cpu::thread_count(); });
+  EXPECT_EQ(inner, 2);
+}
+
+TEST(ParallelFor, GivesEveryThreadTheCallersRounding) {
+  const Threads threads(3);
+  ASSERT_TRUE(uses_every_thread());  // New threads would inherit it anyway.
+  std::atomic<int> upward = 0;
+  std::fesetround(FE_UPWARD);
+  on_every_thread([&] { upward += std::fegetround() == FE_UPWARD ? 1 : 0; });
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(upward, cpu::thread_count());
+}
+
+TEST(Fork, ChildAndGrandchildKeepTheirThreads) {
+  const Threads threads(3);
+  ASSERT_TRUE(uses_every_thread());
+  EXPECT_TRUE(succeeds_in_child([] { return uses_every_thread() && succeeds_in_child(uses_every_thread); }));
+  EXPECT_TRUE(uses_every_thread());
+}
+
+#ifdef _OPENMP
+TEST(Fork, ChildSurvivesAnotherLibrarysPool) {
+  const Threads threads(3);
+  std::atomic<int> team = 0;
+#pragma omp parallel
+  ++team;
+  ASSERT_EQ(team, 3);
+  EXPECT_TRUE(succeeds_in_child(uses_every_thread));
+}
+#endif
+
+}  // namespace
+}  // namespace spmul::testing
