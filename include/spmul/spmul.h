@@ -3,6 +3,7 @@
 #define SPMUL_SPMUL_H
 
 #include "spmul/base.h"
+#include "spmul/general.h"
 #include "spmul/structured.h"
 
 #endif

@@ -2,4 +2,5 @@
 #pragma once
 
 #include "spmul/base.hpp"
+#include "spmul/general.hpp"
 #include "spmul/structured.hpp"

@@ -22,14 +22,6 @@ Shape check_shape(std::int64_t batches, std::int64_t rows, std::int64_t cols, co
   return shape;
 }
 
-void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name) {
-  require(data != nullptr, name, ".data is null");
-  require(is_aligned(data, alignment), name, ".data is ", data, "; expected an address aligned to ", alignment,
-          " bytes");
-  require(available >= static_cast<std::size_t>(needed), name, " needs ", needed, " bytes, but its buffer has ",
-          available);
-}
-
 struct Axis {
   std::int64_t stride, size;
   auto operator<=>(const Axis&) const = default;
@@ -80,6 +72,14 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   out << '[';
   if (shape.batches != 1) out << shape.batches << ", ";
   return out << shape.rows << ", " << shape.cols << ']';
+}
+
+void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name) {
+  require(data != nullptr, name, ".data is null");
+  require(is_aligned(data, alignment), name, ".data is ", data, "; expected an address aligned to ", alignment,
+          " bytes");
+  require(available >= static_cast<std::size_t>(needed), name, " needs ", needed, " bytes, but its buffer has ",
+          available);
 }
 
 Device check_device(Device device, const char* name) {

@@ -38,6 +38,7 @@ Shape shape_of(const AnyView& view) {
   return {view.batches, view.rows, view.cols};
 }
 
+void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name);
 Device check_device(Device device, const char* name);
 Pattern check_pattern(spmul_pattern pattern, Type type, const char* name);
 

@@ -1,1 +1,2 @@
 spmul_add_part(core error.cpp log.cpp)
+add_subdirectory(general)

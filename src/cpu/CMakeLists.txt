@@ -1,1 +1,2 @@
 spmul_add_part(cpu backend.cpp fork.cpp instruction_set.cpp multiply.cpp parallel.cpp)
+add_subdirectory(general)

@@ -8,3 +8,4 @@ list(JOIN SPMUL_CUDA_ARCHITECTURES " " names)
 target_compile_definitions(spmul_cuda_runtime PRIVATE "SPMUL_ARCHITECTURE_NAMES=\"${names} 90a-real\"")
 
 add_subdirectory(structured)
+add_subdirectory(general)

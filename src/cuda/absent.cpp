@@ -1,5 +1,6 @@
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/general/backend.hpp"
 
 namespace spmul::cuda {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 }  // namespace
 
 const StructuredBackend& structured_backend() { fail_without_cuda(); }
+const general::Backend& general_backend() { fail_without_cuda(); }
 int resolve_device(int /*index*/) { fail_without_cuda(); }
 const Card& card(int /*index*/) { fail_without_cuda(); }
 void describe_build(BuildInfo& info) { info.cuda_architectures = ""; }

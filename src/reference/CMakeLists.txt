@@ -1,1 +1,2 @@
 spmul_add_part(reference structured.cpp)
+add_subdirectory(general)

@@ -1,0 +1,196 @@
+// General sparse matrices in C++. general.h gives the meaning of each call; here a failure throws spmul::Error.
+#pragma once
+
+#include <complex>
+#include <concepts>
+#include <memory>
+
+#include "spmul/base.hpp"
+#include "spmul/general.h"
+
+namespace spmul {
+
+enum class Layout : spmul_layout { csr = SPMUL_CSR, csc = SPMUL_CSC, coo = SPMUL_COO };
+
+enum class Operation : spmul_operation {
+  as_is = SPMUL_AS_IS,
+  transpose = SPMUL_TRANSPOSE,
+  conjugate = SPMUL_CONJUGATE,
+  adjoint = SPMUL_ADJOINT,
+};
+
+using Allocator = spmul_allocator;
+
+struct Array {
+  const void* data = nullptr;  ///< Written through by export_to.
+  std::size_t bytes = 0;
+};
+
+/// A view of the caller's memory; spmul_sparse_arrays describes the fields.
+struct SparseArrays {
+  Layout layout = Layout::csr;
+  Type type{};
+  Type index_type = Type::int32;
+  int index_base = 0;
+  Device device = host;
+  std::int64_t rows = 0, cols = 0, entries = 0;
+  Array row_indices{}, col_indices{}, values{};
+};
+
+struct SparseOptions {
+  Stream stream = nullptr;
+  Allocator allocator{};
+};
+
+namespace detail {
+
+inline Argument<spmul_sparse_arrays> to_c(const SparseArrays& m) noexcept {
+  const auto array = [](const Array& a) { return spmul_array{const_cast<void*>(a.data), a.bytes}; };
+  return {spmul_sparse_arrays{static_cast<spmul_layout>(m.layout), static_cast<spmul_type>(m.type),
+                              static_cast<spmul_type>(m.index_type), m.index_base, m.device, m.rows, m.cols, m.entries,
+                              array(m.row_indices), array(m.col_indices), array(m.values)}};
+}
+
+inline Argument<spmul_sparse_options> to_c(const SparseOptions& options) noexcept {
+  return {spmul_sparse_options{sizeof(spmul_sparse_options), options.stream, options.allocator}};
+}
+
+}  // namespace detail
+
+/// An spmul_sparse. Copies share it, which is safe because it never changes.
+class SparseMatrix {
+ public:
+  explicit SparseMatrix(const SparseArrays& arrays, const SparseOptions& options = {})
+      : SparseMatrix(made_by(spmul_sparse_create, detail::to_c(arrays), detail::to_c(options))) {}
+
+  explicit SparseMatrix(const Dense& dense, const SparseOptions& options = {})
+      : SparseMatrix(made_by(spmul_sparse_from_dense, detail::to_c(dense), detail::to_c(options))) {}
+
+  /// Takes over a handle from the C interface.
+  explicit SparseMatrix(spmul_sparse* handle) : handle_(handle, spmul_sparse_destroy) {}
+
+  [[nodiscard]] const spmul_sparse* handle() const noexcept { return handle_.get(); }
+
+  [[nodiscard]] std::int64_t rows() const { return info().rows; }
+  [[nodiscard]] std::int64_t cols() const { return info().cols; }
+  [[nodiscard]] std::int64_t entries() const { return info().entries; }
+  [[nodiscard]] std::size_t bytes() const { return info().bytes; }
+  [[nodiscard]] Type type() const { return static_cast<Type>(info().type); }
+  [[nodiscard]] Layout layout() const { return static_cast<Layout>(info().layout); }
+  [[nodiscard]] Device device() const { return info().device; }
+
+  [[nodiscard]] SparseMatrix view(Operation operation) const {
+    return SparseMatrix(made_by(spmul_sparse_view, handle(), static_cast<spmul_operation>(operation)));
+  }
+  [[nodiscard]] SparseMatrix transposed() const { return view(Operation::transpose); }
+  [[nodiscard]] SparseMatrix adjoint() const { return view(Operation::adjoint); }
+
+  void export_to(const SparseArrays& arrays, Stream stream = nullptr) const {
+    detail::check(spmul_sparse_export(handle(), detail::to_c(arrays), stream));
+  }
+
+  void to_dense(const Dense& dense, Stream stream = nullptr) const {
+    detail::check(spmul_sparse_to_dense(handle(), detail::to_c(dense), stream));
+  }
+
+ private:
+  template <class Function, class... Arguments>
+  static spmul_sparse* made_by(Function function, const Arguments&... arguments) {
+    spmul_sparse* made = nullptr;
+    detail::check(function(arguments..., &made));
+    return made;
+  }
+
+  [[nodiscard]] spmul_sparse_info info() const {
+    spmul_sparse_info found{};
+    found.struct_size = sizeof(found);
+    detail::check(spmul_sparse_get_info(handle(), &found));
+    return found;
+  }
+
+  std::shared_ptr<spmul_sparse> handle_;
+};
+
+/// Either kind of matrix, as an argument of a product.
+class Operand {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  Operand(SparseMatrix sparse, Operation operation = Operation::as_is)
+      : sparse_(std::move(sparse)), operation_(operation) {}
+  Operand(const Dense& dense, Operation operation = Operation::as_is)
+      : dense_(detail::to_c(dense)), operation_(operation) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  /// Points into this object.
+  [[nodiscard]] spmul_operand to_c() const noexcept {
+    return {sparse_ ? sparse_->handle() : nullptr, dense_, static_cast<spmul_operation>(operation_)};
+  }
+
+ private:
+  std::optional<SparseMatrix> sparse_;
+  detail::Argument<spmul_dense> dense_;
+  Operation operation_;
+};
+
+/// Any number, held exactly.
+class Scalar {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::integral T>
+  Scalar(T value) : integer_(value), type_(std::signed_integral<T> ? SPMUL_INT64 : SPMUL_UINT64) {}
+  Scalar(double value) : parts_(value), type_(SPMUL_FP64) {}
+  template <class T>
+  Scalar(std::complex<T> value) : parts_(value), type_(SPMUL_COMPLEX128) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  /// Points into this object.
+  [[nodiscard]] spmul_scalar to_c() const noexcept {
+    if (type_ == SPMUL_INT64 || type_ == SPMUL_UINT64) return {&integer_, type_};
+    return {&parts_, type_};
+  }
+
+ private:
+  std::uint64_t integer_ = 0;
+  std::complex<double> parts_;
+  spmul_type type_;
+};
+
+/// spmul_general_options describes the fields.
+struct GeneralOptions {
+  Scalar alpha = 1, beta = 0;
+  std::optional<Operand> c{};
+  Type compute_type{}, result_type{};
+  std::size_t scratch_bytes = 0;
+  Stream stream = nullptr;
+};
+
+namespace detail {
+
+inline Argument<spmul_operand> to_c(const Operand& operand) noexcept { return {operand.to_c()}; }
+
+inline Argument<spmul_general_options> to_c(const GeneralOptions& o) noexcept {
+  return {spmul_general_options{sizeof(spmul_general_options), o.alpha.to_c(), o.beta.to_c(),
+                                o.c ? o.c->to_c() : spmul_operand{}, static_cast<spmul_type>(o.compute_type),
+                                static_cast<spmul_type>(o.result_type), o.scratch_bytes, o.stream}};
+}
+
+}  // namespace detail
+
+inline Type promote_types(Type a, Type b) {
+  spmul_type promoted = 0;
+  detail::check(spmul_promote_types(static_cast<spmul_type>(a), static_cast<spmul_type>(b), &promoted));
+  return static_cast<Type>(promoted);
+}
+
+inline void multiply(const Operand& a, const Operand& b, const Dense& d, const GeneralOptions& options = {}) {
+  detail::check(spmul_general_multiply(detail::to_c(a), detail::to_c(b), detail::to_c(d), detail::to_c(options)));
+}
+
+[[nodiscard]] inline SparseMatrix multiply_to_sparse(const Operand& a, const Operand& b,
+                                                     const GeneralOptions& options = {}) {
+  spmul_sparse* d = nullptr;
+  detail::check(spmul_general_multiply_to_sparse(detail::to_c(a), detail::to_c(b), detail::to_c(options), &d));
+  return SparseMatrix(d);
+}
+
+}  // namespace spmul

@@ -1,0 +1,60 @@
+#pragma once
+
+#include "core/general/csr.hpp"
+
+namespace spmul::general {
+
+/// What a back end works out once from a pattern, for products with dense matrices of any type and width.
+class Analysis {
+ public:
+  virtual ~Analysis() = default;
+  [[nodiscard]] virtual std::size_t bytes() const = 0;
+};
+
+/// The work that has been queued on a matrix. Destroying this waits for it.
+class PendingWork {
+ public:
+  virtual ~PendingWork() = default;
+  /// Includes all that is on the queue now. Any thread may call it.
+  virtual void add(Queue queue) = 0;
+};
+
+/// The general sparse operations of one kind of device. The front door has checked the arguments, and reduces every
+/// layout, transposition and mix of types to these. Sparse matrices may be empty, but not dense outputs.
+/// Work may still be queued on return.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Checks the indices, `major` first, then sorts each row and adds repeats in their given order.
+  [[nodiscard]] virtual OwnedCsr import_arrays(const Context& context, const ForeignArrays& arrays) const = 0;
+  /// Writes the indices, but not the values.
+  virtual void export_indices(const Context& context, const Csr& matrix, const ForeignArrays& arrays) const = 0;
+  [[nodiscard]] virtual OwnedCsr from_dense(const Context& context, const View& dense) const = 0;
+  /// Both have one type.
+  virtual void to_dense(const Context& context, const Csr& matrix, const View& dense) const = 0;
+  [[nodiscard]] virtual OwnedCsr transpose(const Context& context, const Csr& matrix) const = 0;
+  /// Both have one type and shape. The pattern is the union of theirs.
+  [[nodiscard]] virtual OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const = 0;
+  virtual void combine(const Context& context, const Combination& combination) const = 0;
+
+  /// Null if there is nothing to keep.
+  [[nodiscard]] virtual std::unique_ptr<Analysis> analyse(const Context& /*context*/, const Csr& /*matrix*/) const {
+    return nullptr;
+  }
+  /// Sparse x dense. a, b, out and c have one type; the dense ones have any strides.
+  virtual void multiply_dense(const Context& context, const Csr& a, const Analysis* analysis, const View& b,
+                              const Scaling& scaling) const = 0;
+  /// Sparse x sparse, with a result of `type`. The values of a and b are of sum_type(type).
+  [[nodiscard]] virtual OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
+                                                 std::size_t scratch_bytes) const = 0;
+
+  /// The rest serves devices that queue their work.
+  [[nodiscard]] virtual Allocator allocator(const Allocator& /*offered*/) const { return host_allocator(); }
+  /// Refuses a queue that is being captured.
+  virtual void require_can_wait(Queue /*queue*/, const char* /*operation*/) const {}
+  virtual void wait(Queue /*queue*/) const {}
+  [[nodiscard]] virtual std::unique_ptr<PendingWork> track_work() const { return nullptr; }
+};
+
+}  // namespace spmul::general

@@ -1,0 +1,1 @@
+spmul_add_part(cpu_general backend.cpp)

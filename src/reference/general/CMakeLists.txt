@@ -1,0 +1,1 @@
+spmul_add_part(reference_general backend.cpp)
