@@ -25,3 +25,7 @@ if(SPMUL_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+
+if(SPMUL_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -1,0 +1,145 @@
+#include "array.hpp"
+
+namespace spmul::python {
+namespace {
+
+/// Type{} for a type that spmul does not have.
+Type type_of(dlpack::DataType type) {
+  const auto by_width = [&](Type of_8, Type of_16, Type of_32, Type of_64) {
+    return type.bits == 8 ? of_8 : type.bits == 16 ? of_16 : type.bits == 32 ? of_32 : type.bits == 64 ? of_64 : Type{};
+  };
+  switch (type.lanes == 1 ? type.code : -1) {
+    case dlpack::signed_integer: return by_width(Type::int8, Type::int16, Type::int32, Type::int64);
+    case dlpack::unsigned_integer: return by_width(Type::uint8, Type::uint16, Type::uint32, Type::uint64);
+    case dlpack::ieee_float: return by_width({}, Type::fp16, Type::fp32, Type::fp64);
+    case dlpack::bfloat: return by_width({}, Type::bf16, {}, {});
+    case dlpack::complex: return type.bits == 128 ? Type::complex128 : by_width({}, {}, {}, Type::complex64);
+    case dlpack::boolean: return Type::boolean;
+    case dlpack::float8_e4m3fn: return Type::fp8_e4m3;
+    case dlpack::float8_e5m2: return Type::fp8_e5m2;
+    default: return {};
+  }
+}
+
+/// Reads an ordinary tensor in some tens of nanoseconds. For any other it gives false, and leaves the reason to Python.
+bool borrow(Array& array) {
+  const dlpack::ExchangeApi* exchange = array.library->exchange;
+  if (exchange == nullptr) return false;
+  dlpack::Tensor view{};
+  if (exchange->borrow(array.object.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const bool is_on_gpu = view.device_type == dlpack::cuda;
+  const bool is_on_host = view.device_type == dlpack::cpu || view.device_type == dlpack::pinned_host;
+  array.type = type_of(view.type);
+  if (array.type == Type{} || !(is_on_gpu || is_on_host) || view.data == nullptr || view.strides == nullptr) {
+    return false;
+  }
+  array.data = static_cast<std::byte*>(view.data) + view.byte_offset;
+  array.device = is_on_gpu ? gpu(view.device_index) : host;
+  array.shape = {view.shape, view.ndim};
+  array.strides = {view.strides, view.ndim};
+  return true;
+}
+
+/// Whether a tensor may mean more than its memory holds. DLPack has no field for any of these flags.
+bool has_hidden_state(const Array& tensor) {
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle is_grad_enabled = nb::getattr(nb::module_::import_("torch"), "is_grad_enabled").release();
+  const auto is_true = [](nb::handle answer) { return answer.ptr() != Py_False; };
+  const bool is_complex = tensor.type == Type::complex64 || tensor.type == Type::complex128;
+  return (is_true(nb::getattr(tensor.object, requires_grad)) && is_true(is_grad_enabled())) ||
+         is_true(tensor.object.attr(is_neg)()) || (is_complex && is_true(tensor.object.attr("is_conj")()));
+}
+
+void describe(Array& array) {
+  const nb::object description = array.library->adapter.attr("describe")(array.object, array.name);
+  array.data = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(description[0]).ptr()));
+  array.type = static_cast<Type>(nb::cast<int>(description[1]));
+  array.device = description[2].is_none() ? host : gpu(nb::cast<int>(description[2]));
+  array.shape = Axes(description[3]);
+  array.strides = Axes(description[4]);
+}
+
+Array unread(nb::object object, const char* name) {
+  Array array;
+  array.name = name;
+  array.library = Library::of(object);
+  if (array.library == nullptr) {
+    fail(Status::type, name, " is a ", Py_TYPE(object.ptr())->tp_name, "; expected a NumPy, PyTorch or CuPy array");
+  }
+  array.object = std::move(object);
+  return array;
+}
+
+}  // namespace
+
+std::pair<const std::byte*, const std::byte*> Strided::extent() const {
+  if (is_empty()) return {data, data};
+  std::int64_t below = 0, above = 1;
+  for (int axis = 0; axis < ndim(); ++axis) (strides[axis] < 0 ? below : above) += strides[axis] * (shape[axis] - 1);
+  return {data + below * size_of(type), data + above * size_of(type)};
+}
+
+Dense Strided::matrix() const {
+  if (ndim() > 3) fail(Status::argument, name, " is ", shape, "; expected at most 3 dimensions");
+  const auto size = [&](int axis) { return ndim() >= -axis ? shape[axis] : 1; };
+  const auto stride = [&](int axis) { return ndim() >= -axis ? strides[axis] : 0; };
+  const auto [first, last] = extent();
+  const auto bytes = static_cast<std::size_t>(last - first);
+  // The library takes a count of 0 batches for 1.
+  const std::int64_t rows = size(-3) == 0 ? 0 : size(-2);
+  return {data, bytes, type, device, rows, size(-1), stride(-2), stride(-1), size(-3), stride(-3)};
+}
+
+void Strided::insert_axis(int following) {
+  shape.insert(following, 1);
+  strides.insert(following, 0);
+}
+
+void Strided::swap_last_axes() {
+  std::swap(shape[-1], shape[-2]);
+  std::swap(strides[-1], strides[-2]);
+}
+
+void Strided::broadcast_to(const Axes& target) {
+  Axes stretched;
+  bool fits = ndim() <= target.size();
+  for (int axis = -target.size(); axis < 0; ++axis) {
+    const bool repeats = ndim() < -axis || shape[axis] == 1;
+    fits = fits && (repeats || shape[axis] == target[axis]);
+    stretched.push_back(repeats ? 0 : strides[axis]);
+  }
+  if (!fits) fail(Status::argument, name, " is ", shape, "; expected a shape that broadcasts to ", target);
+  shape = target;
+  strides = stretched;
+}
+
+Array Array::input(nb::handle object, const char* name) {
+  Array array = unread(nb::borrow(object), name);
+  if (borrow(array) && !has_hidden_state(array)) return array;
+  array.object = array.library->adapter.attr("readable")(object, name);
+  describe(array);
+  return array;
+}
+
+Array Array::output(nb::handle object, const char* name) {
+  Array array = unread(nb::borrow(object), name);
+  array.library->adapter.attr("prepare_to_write")(object, name);
+  if (!borrow(array)) describe(array);
+  return array;
+}
+
+Array Array::empty_beside(const Axes& new_shape, Type new_type, const char* new_name) const {
+  Array array = unread(library->empty_beside(object, new_shape.to_tuple(), static_cast<int>(new_type)), new_name);
+  if (!borrow(array)) describe(array);
+  return array;
+}
+
+void Array::refresh() {
+  if (library->exchange != nullptr && !borrow(*this)) describe(*this);
+}
+
+}  // namespace spmul::python

@@ -1,0 +1,27 @@
+// An array library (NumPy, PyTorch or CuPy) as the binding sees it.
+#pragma once
+
+#include "dlpack.hpp"
+#include "errors.hpp"
+
+namespace spmul::python {
+
+/// What is known about one Python class of arrays. It lives as long as the process.
+struct Library {
+  nb::handle adapter;                             ///< A spmul._arrays.Library, which does whatever is not urgent.
+  nb::handle empty_beside;                        ///< The adapter's method of that name.
+  const dlpack::ExchangeApi* exchange = nullptr;  ///< Set for plain PyTorch tensors, which are then read in C.
+
+  /// Null if `object` is no array.
+  static const Library* of(nb::handle object);
+
+  /// The library's current stream on `device`.
+  [[nodiscard]] Stream stream(Device device) const;
+};
+
+/// How spmul._arrays names a device: a GPU's index, or None for the CPU.
+inline nb::object gpu_index(Device device) {
+  return device.kind == SPMUL_CUDA ? nb::object(nb::int_(device.index)) : nb::none();
+}
+
+}  // namespace spmul::python

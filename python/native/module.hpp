@@ -1,0 +1,12 @@
+// The parts of spmul._native, each in the source file of its name.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace spmul::python {
+
+void bind_machine(nanobind::module_& module);
+void bind_weights(nanobind::module_& module);
+void bind_products(nanobind::module_& module);
+
+}  // namespace spmul::python

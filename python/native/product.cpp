@@ -1,0 +1,278 @@
+#include "product.hpp"
+
+#include "slices.hpp"
+
+namespace spmul::python {
+namespace {
+
+/// With fewer tokens in a batch than this, reading the weight again for each batch costs more than gathering them.
+constexpr std::int64_t fewest_tokens_in_place = 256;
+
+Type default_output(Type weight) {
+  if (weight == Type::int8) return Type::int32;
+  return weight == Type::fp8_e4m3 || weight == Type::fp8_e5m2 ? Type::bf16 : weight;
+}
+
+std::string type_name(Type type) {
+  return nb::str(nb::module_::import_("spmul._arrays").attr("Type")(static_cast<int>(type))).c_str();
+}
+
+float to_number(nb::handle value, const char* name) {
+  const double number = PyFloat_AsDouble(value.ptr());
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    PyErr_Clear();
+    fail(Status::type, name, " is a ", Py_TYPE(value.ptr())->tp_name, "; expected a real number or an array");
+  }
+  return static_cast<float>(number);
+}
+
+bool is_array(nb::handle value) {
+  return PyFloat_CheckExact(value.ptr()) == 0 && PyLong_CheckExact(value.ptr()) == 0 && Library::of(value) != nullptr;
+}
+
+/// The plan, if it was made by this release for this model of device. Otherwise Python gets a warning.
+std::optional<Plan> if_suitable(const Plan& plan, Device device) {
+  if (spmul_check_plan(&plan, device) == SPMUL_SUCCESS) return plan;
+  const std::string message = std::string(spmul_last_error()) + "; using the default kernel";
+  if (PyErr_WarnEx(error_class("PlanWarning").ptr(), message.c_str(), 2) != 0) throw nb::python_error();
+  return std::nullopt;
+}
+
+/// An input that repeats along an axis has size 1 there, which is how the library tells a row from a column.
+Dense compact(const Strided& slice) {
+  Dense matrix = slice.matrix();
+  if (matrix.row_stride == 0) matrix.rows = std::min<std::int64_t>(matrix.rows, 1);
+  if (matrix.col_stride == 0) matrix.cols = std::min<std::int64_t>(matrix.cols, 1);
+  return matrix;
+}
+
+}  // namespace
+
+Product::Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out,
+                 const Settings& settings)
+    : side_(side), weight_(weight), x_(Array::input(input, input_name)), has_tokens_(x_.ndim() > 1) {
+  const int summed_axis = side == Side::left && has_tokens_ ? -2 : -1;
+  if (x_.ndim() == 0 || x_.shape[summed_axis] != weight.shape()[-1]) {
+    fail(Status::argument, x_.name, " is ", x_.shape, ", but the weight is ", weight.shape(), "; expected ",
+         weight.shape()[-1], summed_axis == -2 ? " rows" : " columns");
+  }
+  if (x_.type != weight.type()) {
+    fail(Status::type, x_.name, " has type ", type_name(x_.type), "; expected the weight's, ",
+         type_name(weight.type()));
+  }
+  if (is_input_scattered()) x_ = Array::input(x_.library->adapter.attr("contiguous")(x_.object), input_name);
+  shape_ = result_shape();
+
+  if (out.is_none()) {
+    out_ = x_.empty_beside(shape_, settings.out_type == Type{} ? default_output(x_.type) : settings.out_type, "out");
+  } else {
+    out_ = Array::output(out, "out");
+    if (out_.shape != shape_) fail(Status::argument, "out is ", out_.shape, "; expected ", shape_);
+    if (settings.out_type != Type{} && settings.out_type != out_.type) {
+      fail(Status::type, "out has type ", type_name(out_.type), ", but out_dtype is ", type_name(settings.out_type));
+    }
+  }
+  orient(out_);
+  orient(x_);
+  Axes stretched = out_.shape;
+  stretched[-1] = x_.shape[-1];
+  x_.broadcast_to(stretched);
+
+  options_.activation = settings.activation;
+  options_.fast = settings.fast;
+  options_.kernel = settings.kernel;
+  options_.stream = x_.stream();
+  if (settings.plan) options_.plan = if_suitable(*settings.plan, x_.device);
+}
+
+bool Product::is_input_scattered() const {
+  if (side_ == Side::left || x_.ndim() < 3 || weight_.shape().size() > 2) return false;
+  Strided merged = x_;
+  std::array operands{&merged};
+  const Slices slices(operands, 1);
+  return merged.ndim() > 2 && std::ranges::max(merged.shape.without_last(1)) < fewest_tokens_in_place;
+}
+
+Axes Product::result_shape() const {
+  const Axes of_input = x_.shape.without_last(has_tokens_ ? 2 : 1), of_weight = weight_.shape().without_last(2);
+  Axes shape;
+  for (int axis = -std::max(of_input.size(), of_weight.size()); axis < 0; ++axis) {
+    const std::int64_t a = of_input.size() < -axis ? 1 : of_input[axis];
+    const std::int64_t b = of_weight.size() < -axis ? 1 : of_weight[axis];
+    if (a != b && a != 1 && b != 1) {
+      fail(Status::argument, x_.name, " is ", x_.shape, ", but the weight is ", weight_.shape(),
+           "; expected batches that broadcast together");
+    }
+    shape.push_back(a == 1 ? b : a);
+  }
+  shape.push_back(weight_.shape()[-2]);
+  if (has_tokens_) side_ == Side::left ? shape.push_back(x_.shape[-1]) : shape.insert(1, x_.shape[-2]);
+  return shape;
+}
+
+void Product::orient(Strided& operand) const {
+  if (!has_tokens_) {
+    operand.insert_axis(1);
+  } else if (side_ == Side::left) {
+    operand.swap_last_axes();
+  }
+}
+
+void Product::add(std::optional<Array>& slot, Array operand) {
+  operand.broadcast_to(shape_);
+  orient(operand);
+  slot = std::move(operand);
+}
+
+std::optional<Array> Product::array_or_factor(nb::handle value, const char* name, float& factor) const {
+  if (value.is_none()) return std::nullopt;
+  if (is_array(value)) {
+    Array array = Array::input(value, name);
+    // As in PyTorch, a scalar on the CPU may join arrays on a GPU.
+    if (array.ndim() > 0 || array.device.kind != SPMUL_CPU || x_.device.kind == SPMUL_CPU) return array;
+  }
+  factor *= to_number(value, name);
+  return std::nullopt;
+}
+
+void Product::stand_up(Strided& scale) const {
+  if (has_tokens_ && (scale.ndim() == 1 || scale.shape == shape_.without_last(1))) scale.insert_axis(0);
+}
+
+void Product::set_bias(nb::handle bias) {
+  if (bias.is_none()) return;
+  const nb::object array =
+      is_array(bias) ? nb::borrow(bias) : x_.library->adapter.attr("scalar_beside")(x_.object, to_number(bias, "bias"));
+  add(bias_, Array::input(array, "bias"));
+}
+
+void Product::set_weight_scale(nb::handle scale) {
+  std::optional<Array> array = array_or_factor(scale, "weight_scale", options_.alpha);
+  if (!array) return;
+  // It broadcasts to the weight's [..., out], or to [..., out, 1] as checkpoints hold it. A row [1, out] does too.
+  Axes features = weight_.shape().without_last(1);
+  if (array->ndim() > features.size()) {
+    if (array->shape[-1] == 1) array->swap_last_axes();
+    features.insert(1, 1);
+    array->broadcast_to(features);
+  } else {
+    array->broadcast_to(features);
+    array->insert_axis(1);
+  }
+  array->broadcast_to(out_.shape);
+  feature_scale_ = std::move(array);
+}
+
+void Product::set_input_scale(nb::handle scale) {
+  std::optional<Array> array = array_or_factor(scale, "input_scale", options_.alpha);
+  if (!array) return;
+  stand_up(*array);
+  Axes tokens = shape_;
+  tokens[-1] = 1;
+  array->broadcast_to(tokens);
+  add(token_scale_, std::move(*array));
+}
+
+void Product::set_alpha(nb::handle alpha) {
+  std::optional<Array> array = array_or_factor(alpha, "alpha", options_.alpha);
+  if (!array) return;
+  stand_up(*array);
+  const Axes given = array->shape;
+  add(feature_scale_, std::move(*array));
+  if (feature_scale_->strides[-2] == 0) return;
+  if (feature_scale_->strides[-1] != 0) {
+    fail(Status::argument, "alpha is ", given, "; expected a value for each row or for each column of ", shape_);
+  }
+  token_scale_.swap(feature_scale_);
+}
+
+void Product::set_addend(nb::handle beta, nb::handle c) {
+  options_.beta = 1;
+  if (std::optional<Array> array = array_or_factor(beta, "beta", options_.beta)) {
+    stand_up(*array);
+    add(beta_scale_, std::move(*array));
+  }
+  if (!c.is_none()) add(c_, Array::input(c, "c"));
+}
+
+void Product::join_streams(bool before) {
+  if (x_.device.kind != SPMUL_CUDA) return;
+  const auto join = [&](const Array& other) {
+    if (other.library->adapter.is(x_.library->adapter) || other.device.kind != SPMUL_CUDA) return;
+    const Stream stream = other.stream();
+    if (stream == options_.stream) return;
+    const auto awaited = reinterpret_cast<std::uintptr_t>(before ? stream : options_.stream);
+    (before ? x_ : other).library->adapter.attr("wait_for")(awaited, x_.device.index);
+  };
+  join(weight_.buffer());
+  join(out_);
+  for (const auto* operand : {&bias_, &feature_scale_, &token_scale_, &c_, &beta_scale_}) {
+    if (*operand) join(**operand);
+  }
+}
+
+/// Calls call(x, weight, out, options), as for spmul::linear, without the interpreter's lock.
+template <class Call>
+void Product::for_each_call(bool only_first, Call call) {
+  Strided bytes = weight_.bytes();
+  Axes stretched = out_.shape;
+  stretched[-1] = bytes.shape[-1];
+  bytes.insert_axis(1);
+  bytes.broadcast_to(stretched);
+
+  std::array<Strided*, 8> operands{&out_, &x_, &bytes};
+  std::size_t count = 3;
+  for (auto* operand : {&bias_, &feature_scale_, &token_scale_, &c_, &beta_scale_}) {
+    if (*operand) operands[count++] = &**operand;
+  }
+  Slices slices({operands.data(), count}, 1);
+  const std::array<const Strided*, 2> same_for_each_token{&bytes, feature_scale_ ? &*feature_scale_ : nullptr};
+  slices.choose_inner_axis(same_for_each_token);
+
+  const std::int64_t calls = slices.count();
+  if (calls > 1) {
+    require_distinct_elements(out_);
+    const bool is_c_out = c_ && c_->data == out_.data && c_->type == out_.type && c_->strides == out_.strides;
+    for (std::size_t i = 1; i < count; ++i) {
+      if (!is_c_out || operands[i] != &*c_) require_apart(out_, *operands[i]);
+    }
+  }
+
+  join_streams(true);
+  {
+    const nb::gil_scoped_release unlocked;
+    for (std::int64_t i = 0; i < (only_first ? std::min<std::int64_t>(calls, 1) : calls); ++i) {
+      const auto part = [&](const std::optional<Array>& operand) {
+        return operand ? std::optional(compact(slices.slice(*operand, i))) : std::nullopt;
+      };
+      options_.bias = part(bias_);
+      options_.col_scale = part(feature_scale_);
+      options_.row_scale = part(token_scale_);
+      options_.c = part(c_);
+      options_.beta_scale = part(beta_scale_);
+      call(slices.slice(x_, i).matrix(), weight_.packed(slices.slice(bytes, i)), slices.slice(out_, i).matrix(),
+           options_);
+    }
+  }
+  join_streams(false);
+}
+
+nb::object Product::run() {
+  for_each_call(false, spmul::linear);
+  return out_.object;
+}
+
+std::string Product::explain() {
+  std::string text = "none: the result is empty";
+  for_each_call(true, [&](const auto&... arguments) { text = spmul::explain(arguments...); });
+  return text;
+}
+
+Tuned Product::tune() {
+  if (out_.is_empty()) fail(Status::argument, "the result is ", shape_, "; expected something to time");
+  Tuned tuned;
+  for_each_call(true, [&](const auto&... arguments) { tuned = spmul::tune(arguments...); });
+  return tuned;
+}
+
+}  // namespace spmul::python

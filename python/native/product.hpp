@@ -1,0 +1,62 @@
+// One 2:4 product on Python's arrays, with NumPy's rules for shapes.
+#pragma once
+
+#include "weights.hpp"
+
+namespace spmul::python {
+
+/// The options of a product that are neither arrays nor scales. Python makes one for each combination, and keeps it.
+struct Settings {
+  Activation activation;
+  Type out_type{};  ///< Type{} leaves it to `out`, or to the weight's type.
+  bool fast = false;
+  Kernel kernel = Kernel::automatic;
+  std::optional<Plan> plan;
+};
+
+/// Where the weight stands: x @ w.T has it on the right, and w @ b on the left.
+enum class Side : std::uint8_t { left, right };
+
+/// Collects the operands, each stretched to the result's shape, and then makes one of the three calls at the end.
+class Product {
+ public:
+  Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out,
+          const Settings& settings);
+
+  // Each of these ignores None, and takes a number or an array.
+  void set_bias(nb::handle bias);
+  void set_weight_scale(nb::handle scale);
+  void set_input_scale(nb::handle scale);
+  void set_alpha(nb::handle alpha);
+  void set_addend(nb::handle beta, nb::handle c);
+
+  nb::object run();
+  std::string explain();
+  Tuned tune();
+
+ private:
+  [[nodiscard]] Axes result_shape() const;
+  [[nodiscard]] bool is_input_scattered() const;
+
+  /// Gives the array, or multiplies a number into `factor`.
+  std::optional<Array> array_or_factor(nb::handle value, const char* name, float& factor) const;
+  /// Makes a vector of one value for each row of the result into a column.
+  void stand_up(Strided& scale) const;
+  /// From the result's axes as the caller sees them to [..., tokens, features].
+  void orient(Strided& operand) const;
+  void add(std::optional<Array>& slot, Array operand);
+
+  template <class Call>
+  void for_each_call(bool only_first, Call call);
+  void join_streams(bool before);
+
+  Side side_;
+  Weight& weight_;
+  Array x_, out_;
+  Axes shape_;              ///< The result's, as the caller sees it.
+  bool has_tokens_ = true;  ///< False if the input is a vector.
+  std::optional<Array> bias_, feature_scale_, token_scale_, c_, beta_scale_;
+  MultiplyOptions options_;
+};
+
+}  // namespace spmul::python

@@ -1,0 +1,33 @@
+// A compressed weight, or an array of them, in a buffer that an array library owns.
+#pragma once
+
+#include "array.hpp"
+#include "spmul/structured.hpp"
+
+namespace spmul::python {
+
+class Weight {
+ public:
+  /// `buffer` is a contiguous vector of bytes, and `shape` is [..., out, in].
+  Weight(nb::handle buffer, int type, nb::handle shape, int pattern);
+
+  [[nodiscard]] const Axes& shape() const { return shape_; }
+  [[nodiscard]] Type type() const { return layout_.type; }
+
+  /// The buffer, at its present address.
+  const Array& buffer();
+
+  /// The buffer as [..., bytes of one weight].
+  Strided bytes();
+
+  /// The library's view of [batches, bytes of one weight].
+  [[nodiscard]] Packed packed(const Strided& batch) const;
+
+ private:
+  Array buffer_;
+  Axes shape_;
+  Packed layout_;  ///< Of one weight.
+  std::int64_t total_bytes_;
+};
+
+}  // namespace spmul::python

@@ -1,0 +1,49 @@
+"""Sparse matrix multiplication on GPUs and CPUs, for the arrays of NumPy, PyTorch and CuPy."""
+
+from spmul import _machine
+from spmul._errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    FormatError,
+    GradientError,
+    InternalError,
+    MissingExtraError,
+    OutOfMemoryError,
+    PatternError,
+    PlanWarning,
+)
+from spmul._linear import explain, linear, tune
+from spmul._log import set_log
+from spmul._matmul import matmul
+from spmul._plan import Plan
+from spmul._settings import Activation
+from spmul._weights import Sparse24, compress, is_pruned, prune
+
+__version__ = _machine.version()
+
+__all__ = [
+    "Activation",
+    "ArgumentError",
+    "DTypeError",
+    "DeviceError",
+    "Error",
+    "FormatError",
+    "GradientError",
+    "InternalError",
+    "MissingExtraError",
+    "OutOfMemoryError",
+    "PatternError",
+    "Plan",
+    "PlanWarning",
+    "Sparse24",
+    "compress",
+    "explain",
+    "is_pruned",
+    "linear",
+    "matmul",
+    "prune",
+    "set_log",
+    "tune",
+]

@@ -1,0 +1,52 @@
+"""The general product, which picks an implementation by the kinds of its operands."""
+
+from typing import Any
+
+from spmul import _native
+from spmul._arrays import Array
+from spmul._errors import ArgumentError, DTypeError
+from spmul._plan import Plan
+from spmul._settings import Activation, settings
+from spmul._weights import Sparse24
+
+
+def _split(a: Any, b: Any) -> tuple[Sparse24, Array]:
+    """The 2:4 operand and the dense one."""
+    is_left = isinstance(a, Sparse24)
+    weight, dense = (a, b) if is_left else (b, a)
+    if isinstance(dense, Sparse24):
+        raise DTypeError("a and b are both Sparse24; expected one dense operand, such as b.to_dense()")
+    if weight._is_transposed == is_left:
+        raise ArgumentError(
+            f"{'w.T @ b' if is_left else 'a @ w'} would sum along the weight's ungrouped axis; "
+            "use w @ b or a @ w.T, or compress the transpose"
+        )
+    return weight, dense
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    alpha: Array | complex = 1,
+    beta: Array | complex = 0,
+    c: Any = None,
+    bias: Array | float | None = None,
+    activation: str | Activation | None = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    plan: Plan | None = None,
+    fast: bool = False,
+    kernel: str | None = None,
+) -> Any:
+    """activation(alpha * (a @ b) + beta * c + bias), with a sparse operand on either side.
+
+    A 2:4 weight goes in as `w @ b` or `a @ w.T`. Batches, `c` and `bias` broadcast as in NumPy: a bias [n] gives a
+    value to each column, and [m, 1] to each row. `alpha` and `beta` are numbers, or vectors with a value for each row
+    of the result. `c` may be `out`, and is not read where beta is 0. The other options are those of `linear`.
+    """
+    if isinstance(a, Sparse24) or isinstance(b, Sparse24):
+        weight, dense = _split(a, b)
+        options = settings(activation, out_dtype, plan, fast, kernel)
+        return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
+    raise DTypeError(f"a is a {type(a).__name__} and b is a {type(b).__name__}; expected one of them to be sparse")

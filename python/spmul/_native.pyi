@@ -1,0 +1,53 @@
+from collections.abc import Sequence
+from typing import Any
+
+def version() -> int: ...
+def build_info() -> dict[str, Any]: ...
+def gpu_info(index: int, /) -> dict[str, Any]: ...
+def set_log(level: int, to_python: bool, /) -> None: ...
+
+class Weight:
+    def __init__(self, buffer: Any, type: int, shape: Sequence[int], pattern: int, /) -> None: ...
+    def compress(self, dense: Any, checks: bool, /) -> None: ...
+    def to_dense(self) -> Any: ...
+
+def packed_bytes(type: int, shape: Sequence[int], pattern: int, /) -> int: ...
+def prune(weight: Any, pattern: int, method: int, /) -> Any: ...
+def is_pruned(weight: Any, pattern: int, /) -> bool: ...
+
+class Settings:
+    def __init__(
+        self,
+        activation: int,
+        threshold: float,
+        upper_bound: float,
+        scale: float,
+        out_type: int,
+        fast: bool,
+        kernel: int,
+        plan: str,
+        /,
+    ) -> None: ...
+
+def check_plan_text(json: str, /) -> None: ...
+def linear(
+    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+) -> Any: ...
+def explain(
+    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+) -> str: ...
+def tune(
+    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+) -> tuple[str, float, float]: ...
+def matmul(
+    dense: Any,
+    weight: Weight,
+    settings: Settings,
+    is_weight_left: bool,
+    alpha: Any,
+    beta: Any,
+    c: Any,
+    bias: Any,
+    out: Any,
+    /,
+) -> Any: ...

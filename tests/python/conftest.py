@@ -1,0 +1,48 @@
+"""Marks, fixtures and the rule for a missing GPU: its tests are skipped, unless SPMUL_REQUIRE_GPU=1 fails them."""
+
+import functools
+import os
+import sys
+
+import pytest
+
+import spmul
+from spmul._arrays import destination, library_named
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@functools.cache
+def missing_for_gpu():
+    try:
+        destination(library_named("numpy"), "cuda", "torch")
+    except spmul.Error as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (missing := missing_for_gpu()):
+        if os.environ.get("SPMUL_REQUIRE_GPU") == "1":
+            pytest.fail(f"SPMUL_REQUIRE_GPU=1, but {missing}", pytrace=False)
+        pytest.skip(f"needs a GPU: {missing}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `spmul ...` in this process, and gives its exit status, stdout and stderr."""
+    from spmul.cli import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["spmul", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
