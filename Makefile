@@ -1,0 +1,76 @@
+# Each target sets up what it needs in .venv and build/. `make help` lists them.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+# For CMake, such as DEFINES="SPMUL_CUDA=OFF SPMUL_WERROR=ON".
+DEFINES ?=
+RUN_CLANG_TIDY ?= run-clang-tidy-22
+
+BIN := .venv/bin
+GPUS = $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
+CODE = $(shell find $(wildcard bench compat examples include python/native src tests) -type f \
+         -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+# $(call install,python,build folder,defines). The folder is kept, so the C++ tests and the next install reuse it.
+install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
+            $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
+
+.PHONY: help demo package test gpu-check lint format clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+$(BIN)/ninja:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group build
+
+$(BIN)/ruff: $(BIN)/ninja pyproject.toml
+	$(BIN)/python -m pip install --quiet --group lint
+	@touch $@
+
+# PyTorch is a large download, and the demo needs it only for a GPU's memory.
+demo: $(BIN)/ninja ## Prune, compress and multiply a real model's layers
+	$(call install,$(BIN)/python,build/release) '.[hub]' $(if $(GPUS),'torch>=2.11')
+	$(BIN)/spmul demo
+
+package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests use
+	$(call install,$(BIN)/python,build/release,SPMUL_TESTS=ON) '.[test]'
+
+test: package ## Run every test; those that need a missing GPU are reported as skipped
+	$(BIN)/cmake --build build/release
+	$(BIN)/ctest --test-dir build/release --parallel $(JOBS) --progress --output-on-failure --no-tests=error
+	$(BIN)/python -m pytest
+
+# The first Python that has what the check needs. Nothing is downloaded, and nothing is installed outside build/.
+GPU_PYTHON = $(or $(shell for python in $(PYTHON) $(BIN)/python; do \
+                 $$python -c 'import nanobind, pytest, scikit_build_core' 2>/dev/null && echo $$python && break; done), \
+               $(error No Python here has nanobind, scikit-build-core and pytest. Run `make package` first))
+
+gpu-check: export SPMUL_REQUIRE_GPU := 1
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check/site
+gpu-check: export PATH := $(PATH):$(CURDIR)/$(BIN)
+gpu-check: ## Run every GPU test, offline; fails without a GPU
+	$(if $(GPUS),,$(error gpu-check needs an NVIDIA GPU, and nvidia-smi lists none))
+	$(call install,$(GPU_PYTHON),build/gpu-check,SPMUL_TESTS=ON SPMUL_CUDA=ON) \
+	  --no-index --no-deps --upgrade --target '$(PYTHONPATH)' .
+	cmake --build build/gpu-check
+	ctest --test-dir build/gpu-check -R Gpu --progress --output-on-failure --no-tests=error
+	$(GPU_PYTHON) -m pytest -m gpu
+
+lint: package $(BIN)/ruff ## Check format, lint and types
+	@$(BIN)/clang-format --dry-run --Werror $(CODE)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(RUN_CLANG_TIDY) -quiet -j $(JOBS) -p build/release -extra-arg=-idirafter$$($(CXX) -print-file-name=include) \
+	  '^$(CURDIR)/(bench|compat|examples|python|src|tests)/.*\.(c|cpp)$$'
+
+format: $(BIN)/ruff ## Format all code
+	@$(BIN)/clang-format -i $(CODE)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+clean: ## Remove build/ and .venv
+	rm -rf build .venv
