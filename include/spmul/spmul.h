@@ -4,6 +4,7 @@
 
 #include "spmul/base.h"
 #include "spmul/general.h"
+#include "spmul/quantize.h"
 #include "spmul/structured.h"
 
 #endif

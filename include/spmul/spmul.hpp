@@ -3,4 +3,5 @@
 
 #include "spmul/base.hpp"
 #include "spmul/general.hpp"
+#include "spmul/quantize.hpp"
 #include "spmul/structured.hpp"
