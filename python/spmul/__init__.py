@@ -1,6 +1,7 @@
 """Sparse matrix multiplication on GPUs and CPUs, for the arrays of NumPy, PyTorch and CuPy."""
 
 from spmul import _machine
+from spmul._checkpoint import load, save
 from spmul._errors import (
     ArgumentError,
     DeviceError,
@@ -42,8 +43,10 @@ __all__ = [
     "explain",
     "is_pruned",
     "linear",
+    "load",
     "matmul",
     "prune",
+    "save",
     "set_log",
     "tune",
 ]

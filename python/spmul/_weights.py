@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from spmul import _native
+from spmul import _bitmask, _native
 from spmul._arrays import Array, Type, destination, device_name, library_of, move, type_of
 from spmul._errors import DTypeError, choose
 from spmul._operand import SparseOperand
@@ -20,6 +20,7 @@ class Sparse24(SparseOperand):
     It is never changed, so any number of threads and streams may multiply by it at once.
     """
 
+    __module__ = "spmul"  # What pickles record must last.
     __slots__ = ("_buffer", "_is_transposed", "_pattern", "_shape", "_type", "_weight")
 
     _buffer: Array  # the packed bytes, as a uint8 vector
@@ -98,6 +99,26 @@ class Sparse24(SparseOperand):
     def __deepcopy__(self, memo: dict[int, object]) -> Sparse24:
         library = library_of(self._buffer)
         return self._in(library.copy(self._buffer, library.gpu(self._buffer)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the bitmask form, since the packed bytes may change between releases."""
+        compressed, bitmask = _bitmask.encode(self._weight.to_dense())
+        return {
+            "compressed": _bitmask.as_integers(compressed),  # PyTorch cannot unpickle fp8.
+            "bitmask": bitmask,
+            "shape": self._shape,
+            "dtype": self._type.name,
+            "pattern": self._pattern,
+            "transposed": self._is_transposed,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        compressed = _bitmask.viewed_as(state["compressed"], type_of(state["dtype"]))
+        _bitmask.check("", state["shape"], compressed, state["bitmask"])
+        weight = compress(_bitmask.decode(compressed, state["bitmask"], state["shape"][-1]), pattern=state["pattern"])
+        for slot in Sparse24.__slots__:
+            setattr(self, slot, getattr(weight, slot))
+        self._is_transposed = state["transposed"]
 
     def __repr__(self) -> str:
         library = library_of(self._buffer)
