@@ -12,6 +12,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   native/module.cpp
   native/product.cpp
   native/products.cpp
+  native/quantize.cpp
   native/slices.cpp
   native/weights.cpp)
 target_link_libraries(_native PRIVATE spmul::spmul spmul_warnings)

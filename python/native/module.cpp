@@ -10,4 +10,5 @@ NB_MODULE(_native, module) {
   bind_machine(module);
   bind_weights(module);
   bind_products(module);
+  bind_quantize(module);
 }

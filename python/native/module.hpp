@@ -8,5 +8,6 @@ namespace spmul::python {
 void bind_machine(nanobind::module_& module);
 void bind_weights(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
+void bind_quantize(nanobind::module_& module);
 
 }  // namespace spmul::python

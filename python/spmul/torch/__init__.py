@@ -1,0 +1,17 @@
+"""PyTorch layers on 2:4 weights. Importing this module registers the operators in `torch.ops.spmul`."""
+
+from spmul.torch._layer import SparseLinear
+from spmul.torch._model_files import load_model, save_model
+from spmul.torch._parallel import ColumnParallelLinear, RowParallelLinear
+from spmul.torch._sparsify import LayerReport, Report, sparsify
+
+__all__ = [
+    "ColumnParallelLinear",
+    "LayerReport",
+    "Report",
+    "RowParallelLinear",
+    "SparseLinear",
+    "load_model",
+    "save_model",
+    "sparsify",
+]

@@ -1,0 +1,115 @@
+"""A whole model in one checkpoint."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import spmul
+from spmul import Sparse24
+from spmul._errors import ArgumentError
+from spmul.torch import _sources
+from spmul.torch._layer import SparseLinear
+from spmul.torch._sparsify import Layers
+from spmul.torch._state import PackedState
+
+
+def _state_of(model: nn.Module) -> PackedState:
+    return model.state_dict(destination=PackedState(), keep_vars=True)
+
+
+def _names_by_tensor(state: PackedState) -> list[list[str]]:
+    """Tied tensors, and those of a layer that is used twice, have several names."""
+    names: dict[int, list[str]] = {}
+    for name, value in state.items():
+        names.setdefault(id(value._buffer if isinstance(value, Sparse24) else value), []).append(name)
+    return list(names.values())
+
+
+def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes the model's state with `spmul.save`. Trainable layers are stored packed too, and tied tensors once."""
+    state = _state_of(model)
+    tensors = {name: state[name] for name, *_ in _names_by_tensor(state)}
+    spmul.save(path, {k.removesuffix(".weight") if isinstance(v, Sparse24) else k: v for k, v in tensors.items()})
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _dense_shape(model: nn.Module, name: str, value: Tensor | Sparse24) -> tuple[int, ...]:
+    """A Sparse24 is [out, in] even for a layer whose dense weight is [in, out]."""
+    is_flipped = isinstance(value, Sparse24) and _sources.is_transposed(model.get_submodule(_owner(name)))
+    return tuple(value.shape[::-1] if is_flipped else value.shape)
+
+
+def _check_fit(model: nn.Module, state: PackedState, saved: dict[str, Any], path: object) -> None:
+    def is_scale(name: str, tensors: dict[str, Any]) -> bool:
+        return name.endswith("weight_scale") and isinstance(tensors.get(name.removesuffix("_scale")), Sparse24)
+
+    absent = (names[0] for names in _names_by_tensor(state) if saved.keys().isdisjoint(names))
+    missing = [name for name in absent if not is_scale(name, state)]
+    unexpected = [name for name in saved if name not in state and not is_scale(name, saved)]
+    if missing or unexpected:
+        faults = [f"{verb} {_listed(names)}" for verb, names in (("lacks", missing), ("adds", unexpected)) if names]
+        raise ArgumentError(f"{path} does not fit the model: it {', and '.join(faults)}")
+    for name, value in saved.items():
+        if not is_scale(name, saved) and isinstance(state[name], Tensor | Sparse24):
+            given, expected = _dense_shape(model, name, value), _dense_shape(model, name, state[name])
+            if given != expected:
+                raise ArgumentError(f"{path}: '{name}' has shape {given}, but the model's has {expected}")
+
+
+def _layer_from(saved: dict[str, Any], name: str, dtype: torch.dtype | None) -> SparseLinear:
+    """Takes a weight and its scale out of `saved`."""
+    try:
+        return SparseLinear.from_packed(saved.pop(name), weight_scale=saved.pop(f"{name}_scale", None), dtype=dtype)
+    except ArgumentError as error:
+        raise ArgumentError(f"'{name}': {error}") from None
+
+
+def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Loads a checkpoint into a model of the same architecture, swapping in a `SparseLinear` for each 2:4 weight.
+
+    `path` is as for `spmul.load`. Names and shapes are checked before the model is changed. The model keeps its devices
+    and types, unless it was made on the meta device: then it takes the file's tensors, and is never dense in memory.
+    """
+    layers, state = Layers(model), _state_of(model)
+    saved = {
+        f"{name}.weight" if isinstance(value, Sparse24) and name not in state else name: value
+        for name, value in spmul.load(path, framework="torch").items()
+    }
+    _check_fit(model, state, saved, path)
+    is_empty = any(isinstance(value, Tensor) and value.is_meta for value in state.values())
+    first_name = {f"{alias}.weight": name for name, aliases in layers.aliases.items() for alias in aliases}
+
+    swaps: dict[str, SparseLinear] = {}
+    for name in [name for name, value in saved.items() if isinstance(value, Sparse24)]:
+        layer_name = first_name.get(name)
+        if layer_name is None or layers.obstacle(layer_name) is not None:
+            dense = _layer_from(saved, name, None).to_dense() if saved[name].ndim == 2 else saved[name].to_dense()
+            saved[name] = dense.T.contiguous() if _sources.is_transposed(model.get_submodule(_owner(name))) else dense
+            continue
+        old: Any = layers[layer_name]
+        quantized = saved[name].dtype if saved[name].dtype.itemsize == 1 else None
+        if not isinstance(old, SparseLinear) or old.quantized != quantized:
+            swaps[layer_name] = _layer_from(saved, name, None if is_empty and quantized is None else old.weight.dtype)
+
+    for names in _names_by_tensor(state):
+        own, value = state[names[0]], next((saved[name] for name in names if name in saved), None)
+        if is_empty and isinstance(own, nn.Parameter) and isinstance(value, Tensor):
+            value = nn.Parameter(value, own.requires_grad)  # One object for all its names keeps them tied.
+        if value is not None:
+            saved.update(dict.fromkeys(names, value))
+    del state
+    while swaps:
+        name, new = swaps.popitem()
+        old = layers[name]
+        new._is_transposed = _sources.is_transposed(old)
+        layers.replace(name, (new if is_empty else new.to(old.weight.device)).train(old.training))
+    model.load_state_dict(saved, strict=False, assign=is_empty)

@@ -1,0 +1,197 @@
+"""The operators in `torch.ops.spmul`, through which autograd, `torch.compile` and `torch.export` see the kernels.
+
+A packed weight travels as a uint8 tensor with its sizes and type. `Library.define` costs a tenth of what `custom_op`
+does at each call, and the usual eager call skips even that: see `needs_no_operator`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+import spmul
+from spmul import _native, _weights
+from spmul._bitmask import WEIGHT_TYPES
+from spmul._errors import ArgumentError, DTypeError, GradientError
+from spmul._settings import settings
+
+_TYPES = {getattr(torch, element.name): int(element) for element in WEIGHT_TYPES}
+_SETTINGS = {dtype: settings(None, dtype, None, False, None) for dtype in _TYPES}
+_TWO_OF_FOUR = 0
+
+_library = torch.library.Library("spmul", "DEF")
+
+
+def _define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    """`describe` gives the results' shapes and types, for tensors that have no values."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"spmul::{name}", describe, lib=_library)
+    return getattr(torch.ops.spmul, name).default
+
+
+def _empty_packed(weight: Tensor) -> Tensor:
+    return weight.new_empty(
+        _weights.packed_bytes([int(size) for size in weight.shape], weight.dtype), dtype=torch.uint8
+    )
+
+
+def _pack(weight: Tensor) -> Tensor:
+    """For a weight that is known to be 2:4. It does not wait for the GPU, so it can be captured in a CUDA graph."""
+    return _weights.pack(weight, "2:4", checks=False)._buffer  # type: ignore[no-any-return]
+
+
+def _expand(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    return _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR).to_dense()  # type: ignore[no-any-return]
+
+
+pack = _define("pack(Tensor weight) -> Tensor", _pack, _empty_packed)
+expand = _define(
+    "expand(Tensor packed, SymInt rows, SymInt cols, ScalarType dtype) -> Tensor",
+    _expand,
+    lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
+)
+
+
+def checked_pack(weight: Tensor) -> Tensor:
+    return _empty_packed(weight) if weight.is_meta else spmul.compress(weight)._buffer
+
+
+def require_pruned(weight: Tensor) -> None:
+    if not weight.is_meta and not spmul.is_pruned(weight):
+        spmul.compress(weight)  # Raises the error that names the first bad group.
+
+
+def is_tiled(weight: Tensor) -> bool:
+    return not weight.is_meta and spmul.is_pruned(weight.T)
+
+
+def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """`x` in an 8-bit type, and a scale for each row as [..., 1]."""
+    if x.is_meta:
+        return x.new_empty(x.shape, dtype=dtype), x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    return _native.quantize_rows(x.detach(), _TYPES[dtype])
+
+
+def dequantize(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight if scale is None else (weight.float() * scale).to(dtype)
+
+
+def multiply(
+    x: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype, bias: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    """x @ weight.T + bias. With a `scale` the weight has 8 bits, and `x` is converted to them first."""
+    weight = _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR)
+    y: Tensor
+    if scale is None:
+        y = _native.linear(x, weight, _SETTINGS[dtype], bias, None, None, None)
+    else:
+        tokens, token_scale = _native.quantize_rows(x, _TYPES[dtype])
+        y = _native.linear(tokens, weight, _SETTINGS[x.dtype], bias, scale, token_scale, None)
+    return y
+
+
+def _empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    if x.dim() == 0 or x.shape[-1] != cols:
+        raise ArgumentError(f"x is {list(x.shape)}, but the weight is [{rows}, {cols}]; expected {cols} columns")
+    if dtype.itemsize > 1 and x.dtype != dtype:
+        raise DTypeError(f"x has type {x.dtype}; expected the weight's, {dtype}")
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+# `is_tiled` says that the weight's transpose is 2:4 too. Only the backward pass reads it.
+linear = _define(
+    "linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias, Tensor? scale,"
+    " bool is_tiled) -> Tensor",
+    lambda *arguments: multiply(*arguments[:-1]),
+    lambda x, packed, rows, cols, dtype, *rest: _empty_product(x, rows, cols, dtype),
+)
+# The same product from a dense weight that is known to be 2:4, and that may need a gradient.
+pruned_linear = _define(
+    "pruned_linear(Tensor x, Tensor weight, Tensor? bias, bool is_tiled) -> Tensor",
+    lambda x, weight, bias, is_tiled: multiply(x, _pack(weight), *weight.shape, weight.dtype, bias, None),
+    lambda x, weight, bias, is_tiled: _empty_product(x, *weight.shape, weight.dtype),
+)
+
+
+def _as_tokens(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, is_tiled: bool) -> Tensor:
+    if not is_tiled:
+        return dy @ weight
+    # The gradient of a sum has strides of zero, which the fast kernels cannot address.
+    return pruned_linear(dy.contiguous(), weight.T, None, True)  # type: ignore[no-any-return]
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, packed, rows, cols, dtype, _, scale, ctx.is_tiled = inputs
+    ctx.layout = rows, cols, dtype
+    ctx.save_for_backward(packed, scale)
+
+
+def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    """The rounding of a quantized layer's input counts as the identity."""
+    packed, scale = ctx.saved_tensors
+    dx = None
+    if ctx.needs_input_grad[0]:
+        dx = _input_gradient(dy, dequantize(expand(packed, *ctx.layout), scale, dy.dtype), ctx.is_tiled)
+    return dx, None, None, None, None, _as_tokens(dy).sum(0) if ctx.needs_input_grad[5] else None, None, None
+
+
+def _save_pruned_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, _, ctx.is_tiled = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _pruned_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
+    return (
+        _input_gradient(dy, weight, ctx.is_tiled) if needs_dx else None,
+        _as_tokens(dy).T @ _as_tokens(x) if needs_dw else None,
+        _as_tokens(dy).sum(0) if needs_db else None,
+        None,
+    )
+
+
+torch.library.register_autograd(linear, _linear_backward, setup_context=_save_linear, lib=_library)
+torch.library.register_autograd(pruned_linear, _pruned_linear_backward, setup_context=_save_pruned_linear, lib=_library)
+
+
+def is_tracing() -> bool:
+    """Whether a compiler, a tracer or a mode such as fake tensors needs to see operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def needs_no_operator(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether calling `multiply` is all that the operator would do, so that the dispatcher's time can be saved."""
+    return not (
+        is_tracing()
+        or type(x) is not Tensor
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+        or x.is_meta
+        or x.is_nested
+    )
+
+
+def refuse_tangent(x: Tensor) -> None:
+    """PyTorch would drop it without a word."""
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise GradientError("SparseLinear has no forward-mode derivative; use reverse mode, or its to_dense() weight")
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_cast = kind != "meta" and x.is_floating_point() and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else None

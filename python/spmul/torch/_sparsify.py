@@ -1,0 +1,209 @@
+"""Swapping a model's dense layers for sparse ones."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain
+from typing import overload
+
+import torch
+from torch import Tensor, nn
+
+from spmul._errors import ArgumentError, PatternError
+from spmul.torch import _sources
+from spmul.torch._layer import SparseLinear, check_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerReport:
+    """What `sparsify` did with one layer."""
+
+    name: str
+    converted: bool
+    reason: str = ""
+    """Why the layer was left as it was."""
+    bytes_saved: int = 0
+    """Negative for a trainable layer, and for one so small that padding outweighs the saving."""
+    error: float = 0.0
+    """The norm of what pruning removed, over the weight's norm."""
+
+
+@dataclass(frozen=True)
+class Report(Sequence[LayerReport]):
+    """One entry for each linear layer, in the model's order. It prints as a table."""
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def bytes_saved(self) -> int:
+        return sum(layer.bytes_saved for layer in self.layers)
+
+    @overload
+    def __getitem__(self, index: int) -> LayerReport: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[LayerReport]: ...
+    def __getitem__(self, index: int | slice) -> LayerReport | Sequence[LayerReport]:
+        return self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __str__(self) -> str:
+        width = max((len(layer.name) for layer in self.layers), default=0)
+        lines = [
+            f"{layer.name:{width}}  converted, {layer.bytes_saved:,} bytes saved, pruning error {layer.error:.3g}"
+            if layer.converted
+            else f"{layer.name:{width}}  left: {layer.reason}"
+            for layer in self.layers
+        ]
+        converted = sum(layer.converted for layer in self.layers)
+        return "\n".join([*lines, f"{converted} of {len(self)} layers converted, {self.bytes_saved:,} bytes saved"])
+
+
+def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+
+
+def _bytes_of(module: nn.Module) -> int:
+    return sum(tensor.nbytes for _, tensor in _tensors_of(module))
+
+
+def _identity(tensor: Tensor) -> object:
+    """Equal for tied tensors, whether they are one object or two on the same memory."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr() != 0
+    return (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
+
+
+class Layers:
+    """A model's linear layers by name. It holds none of them, so that each is freed as soon as it is replaced."""
+
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+        self._model = model
+        names_by_module: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            names_by_module[module].append(name)
+        users: dict[object, list[str]] = defaultdict(list)
+        for module, names in names_by_module.items():
+            for attribute, tensor in _tensors_of(module):
+                users[_identity(tensor)].append(f"{names[0]}.{attribute}".lstrip("."))
+
+        self.aliases: dict[str, list[str]] = {}
+        """Every name of each layer, under its first."""
+        self._ties: dict[str, list[str]] = {}
+        for module, names in names_by_module.items():
+            if isinstance(module, SparseLinear) or _sources.is_dense_layer(module):
+                self.aliases[names[0]] = names
+                if (weight := module._parameters.get("weight")) is not None:
+                    self._ties[names[0]] = [user for user in users[_identity(weight)] if user != f"{names[0]}.weight"]
+
+    def __getitem__(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name)
+
+    def obstacle(self, name: str) -> str | None:
+        """Why the layer cannot be replaced, whatever its values."""
+        if not name:
+            return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
+        if ties := self._ties.get(name):
+            return f"its weight is tied to {ties[0]}"
+        if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
+            return "its owner, a MultiheadAttention, reads the weight directly"
+        return None if isinstance(layer := self[name], SparseLinear) else _sources.obstacle(layer)
+
+    def replace(self, name: str, new: SparseLinear) -> None:
+        old = self[name]
+        new.bias = old._parameters.get("bias")  # The same object, which may be tied or known to an optimiser.
+        for attribute, value in vars(old).items():
+            if "hook" in attribute or not hasattr(new, attribute):
+                vars(new)[attribute] = value
+        for alias in self.aliases[name]:
+            self._model.set_submodule(alias, new)
+
+
+def _is_covered(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    skipped = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise ArgumentError(f"skip holds a {type(pattern).__name__}; expected names of modules")
+        covered = {name for name in names if _is_covered(name, pattern)}
+        if not covered:
+            warnings.warn(f"skip names {pattern!r}, which matches no module of the model", stacklevel=3)
+        skipped |= covered
+    return skipped
+
+
+def _pruning_error(weight: Tensor, pruned: Tensor) -> float:
+    if pruned is weight:
+        return 0.0
+    rows = max(1, (1 << 20) // max(1, weight.shape[1]))  # Sums need fp32, but not a whole layer of it.
+    squares = torch.zeros(2, dtype=torch.float64, device=weight.device)
+    for before, after in zip(weight.split(rows), pruned.split(rows), strict=True):
+        squares += (
+            torch.stack([torch.linalg.vector_norm(t, dtype=torch.float32) for t in (before - after, before)]) ** 2
+        )
+    removed, whole = squares.tolist()
+    return float((removed / whole) ** 0.5) if whole else 0.0
+
+
+def _convert(
+    layers: Layers, name: str, prune: str | None, trainable: bool, quantize: torch.dtype | None
+) -> LayerReport:
+    old = layers[name]
+    reason = layers.obstacle(name)
+    if isinstance(old, SparseLinear) and old.trainable == trainable and quantize in (None, old.quantized):
+        reason = "it is a SparseLinear already"
+    if reason is None and (weight := _sources.weight_of(old)).is_meta:
+        reason = "its weight is on the meta device, and has no values"
+    if reason is not None:
+        return LayerReport(name=name, converted=False, reason=reason)
+
+    pruned = _sources.pruned(weight, prune)
+    try:
+        new = SparseLinear._like(old, pruned, trainable=trainable, quantize=quantize)
+    except PatternError as error:
+        reason = f"it is not 2:4 (first at row {error.row}, column {error.column}), and prune was not given"
+        return LayerReport(name=name, converted=False, reason=reason)
+    report = LayerReport(
+        name=name, converted=True, bytes_saved=_bytes_of(old) - _bytes_of(new), error=_pruning_error(weight, pruned)
+    )
+    layers.replace(name, new)
+    return report
+
+
+def sparsify(
+    model: nn.Module,
+    prune: str | bool | None = None,
+    skip: str | Iterable[str] = (),
+    *,
+    trainable: bool = False,
+    quantize: torch.dtype | None = None,
+) -> Report:
+    """Swaps the model's 2:4 `nn.Linear` and `Conv1D` layers for `SparseLinear`, in place and one at a time.
+
+    Args:
+        model: Any module. Layers that cannot be swapped keep working as they are, and the report says why.
+        prune: "strip" (or True) or "tile" prunes the layers by magnitude first. By default no weight changes.
+        skip: Names of modules to leave, with everything inside them. Shell wildcards work, as in "*.q_proj".
+        trainable: Whether the kept weights can be trained. A later call without it packs them again.
+        quantize: `torch.int8`, `torch.float8_e4m3fn` or `torch.float8_e5m2`, for 8-bit weights and inputs.
+    """
+    method = _sources.prune_method(prune)
+    check_options(trainable, quantize)
+    layers = Layers(model)
+    skipped = _skipped_names(model, skip)
+    return Report(
+        tuple(
+            _convert(layers, name, method, trainable, quantize)
+            if skipped.isdisjoint(aliases)
+            else LayerReport(name=name, converted=False, reason="skip names it")
+            for name, aliases in layers.aliases.items()
+        )
+    )
