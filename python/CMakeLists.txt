@@ -14,6 +14,8 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   native/products.cpp
   native/quantize.cpp
   native/slices.cpp
+  native/sparse.cpp
+  native/sparse_products.cpp
   native/weights.cpp)
 target_link_libraries(_native PRIVATE spmul::spmul spmul_warnings)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)

@@ -15,6 +15,7 @@ from spmul._errors import (
     PatternError,
     PlanWarning,
 )
+from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._linear import explain, linear, tune
 from spmul._log import set_log
 from spmul._matmul import matmul
@@ -39,6 +40,8 @@ __all__ = [
     "Plan",
     "PlanWarning",
     "Sparse24",
+    "SparseMatrix",
+    "as_sparse",
     "compress",
     "explain",
     "is_pruned",

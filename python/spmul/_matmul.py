@@ -5,6 +5,7 @@ from typing import Any
 from spmul import _native
 from spmul._arrays import Array
 from spmul._errors import ArgumentError, DTypeError
+from spmul._general.product import multiply
 from spmul._plan import Plan
 from spmul._settings import Activation, settings
 from spmul._weights import Sparse24
@@ -38,15 +39,22 @@ def matmul(
     plan: Plan | None = None,
     fast: bool = False,
     kernel: str | None = None,
+    scratch_bytes: int | None = None,
 ) -> Any:
     """activation(alpha * (a @ b) + beta * c + bias), with a sparse operand on either side.
 
     A 2:4 weight goes in as `w @ b` or `a @ w.T`. Batches, `c` and `bias` broadcast as in NumPy: a bias [n] gives a
     value to each column, and [m, 1] to each row. `alpha` and `beta` are numbers, or vectors with a value for each row
     of the result. `c` may be `out`, and is not read where beta is 0. The other options are those of `linear`.
+
+    With a `SparseMatrix`, types promote as in NumPy, `alpha` and `beta` are numbers, and `c` defaults to `out`. The
+    result is sparse if `a`, `b` and `c` all are; a sparse `out` has its contents replaced. Sparse x sparse works in
+    slices whose scratch stays within `scratch_bytes` (by default 256 MiB).
     """
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
         weight, dense = _split(a, b)
         options = settings(activation, out_dtype, plan, fast, kernel)
         return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
-    raise DTypeError(f"a is a {type(a).__name__} and b is a {type(b).__name__}; expected one of them to be sparse")
+    if plan is not None or kernel is not None:
+        raise ArgumentError("plan and kernel choose among the 2:4 kernels, but neither a nor b is a Sparse24")
+    return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes)

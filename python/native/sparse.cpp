@@ -1,0 +1,172 @@
+// Binds the calls that make and convert a general sparse matrix.
+#include "sparse.hpp"
+
+#include <unordered_map>
+
+#include "module.hpp"
+
+namespace spmul::python {
+namespace {
+
+nb::object empty_array(const Library& library, const Axes& shape, Type type, Device device) {
+  static const nb::handle type_class = nb::getattr(nb::module_::import_("spmul._arrays"), "Type").release();
+  return library.adapter.attr("empty")(shape.to_tuple(), type_class(static_cast<int>(type)), gpu_index(device));
+}
+
+/// The arrays behind the blocks that the library holds. The interpreter's lock guards it.
+std::unordered_map<void*, nb::handle>& lent_blocks() {
+  static auto* const blocks = new std::unordered_map<void*, nb::handle>;  // Matrices may outlive static destructors.
+  return *blocks;
+}
+
+/// The array library allocates for its current stream, which is the stream of every call.
+void* lend_block(std::size_t bytes, std::int32_t device, Stream /*stream*/, void* library) noexcept {
+  const nb::gil_scoped_acquire locked;
+  try {
+    const auto size = static_cast<std::int64_t>(bytes);
+    const nb::object array = empty_array(*static_cast<const Library*>(library), {&size, 1}, Type::uint8, gpu(device));
+    void* data = Array::input(array, "a block").data;
+    lent_blocks().emplace(data, array).first->second.inc_ref();
+    return data;
+  } catch (const nb::python_error& error) {
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    return nullptr;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+void take_block_back(void* data, std::size_t /*bytes*/, std::int32_t /*device*/, Stream /*stream*/,
+                     void* /*library*/) noexcept {
+  const nb::gil_scoped_acquire locked;
+  if (const auto block = lent_blocks().extract(data)) block.mapped().dec_ref();
+}
+
+/// The three contiguous vectors of a layout. Python has checked their lengths, and that the indices have one type.
+SparseArrays arrays_of(int layout, const Axes& shape, const Array& rows, const Array& cols, const Array& values) {
+  const auto memory = [&](const Array& vector) {
+    if (vector.device.kind != values.device.kind || vector.device.index != values.device.index) {
+      fail(Status::device, vector.name, " and the values are on different devices");
+    }
+    const Dense row = vector.matrix();
+    return spmul::Array{row.data, row.bytes};
+  };
+  return {.layout = static_cast<Layout>(layout),
+          .type = values.type,
+          .index_type = rows.type,
+          .device = values.device,
+          .rows = shape[0],
+          .cols = shape[1],
+          .entries = values.shape[0],
+          .row_indices = memory(rows),
+          .col_indices = memory(cols),
+          .values = memory(values)};
+}
+
+template <class Source>
+Sparse make(const Owner& owner, const Source& source) {
+  const SparseOptions options = owner.options();
+  return {owner, unlocked([&] { return SparseMatrix(source, options); })};
+}
+
+Sparse from_arrays(int layout, nb::handle shape, nb::handle rows, nb::handle cols, nb::handle values) {
+  const Array row = Array::input(rows, "the row indices"), col = Array::input(cols, "the column indices");
+  const Array value = Array::input(values, "the values");
+  return make(Owner(value), arrays_of(layout, Axes(shape), row, col, value));
+}
+
+Sparse from_dense(nb::handle object) {
+  const Array dense = Array::input(object, "m");
+  if (dense.ndim() != 2) fail(Status::argument, "m is ", dense.shape, "; expected a matrix");
+  return make(Owner(dense), dense.matrix());
+}
+
+nb::tuple to_arrays(const Sparse& sparse, int layout, int value_type, bool prefers_wide) {
+  const SparseMatrix matrix = sparse.matrix();
+  const std::int64_t entries = unlocked([&] { return matrix.entries(); });
+  const Type index_type = prefers_wide || entries > INT32_MAX ? Type::int64 : Type::int32;
+  const auto vector = [&](std::int64_t size, Type type) {
+    return Array::input(sparse.owner().empty({&size, 1}, type), "an array of the result");
+  };
+  const Array rows = vector(layout == SPMUL_CSR ? sparse.shape()[0] + 1 : entries, index_type);
+  const Array cols = vector(layout == SPMUL_CSC ? sparse.shape()[1] + 1 : entries, index_type);
+  const Array values = vector(entries, static_cast<Type>(value_type));
+  const SparseArrays arrays = arrays_of(layout, sparse.shape(), rows, cols, values);
+  unlocked([&, stream = sparse.owner().stream()] { matrix.export_to(arrays, stream); });
+  return nb::make_tuple(rows.object, cols.object, values.object);
+}
+
+nb::object to_dense(const Sparse& sparse) {
+  const SparseMatrix matrix = sparse.matrix();
+  const Array dense = Array::input(sparse.owner().empty(sparse.shape(), sparse.type()), "the result");
+  unlocked([&, stream = sparse.owner().stream()] { matrix.to_dense(dense.matrix(), stream); });
+  return dense.object;
+}
+
+/// Binds a getter of SparseMatrix.
+template <auto getter>
+auto ask(const Sparse& sparse) {
+  return unlocked([matrix = sparse.matrix()] { return (matrix.*getter)(); });
+}
+
+}  // namespace
+
+SparseOptions Owner::options() const {
+  return {stream(), {lend_block, take_block_back, const_cast<Library*>(library)}};
+}
+
+nb::object Owner::empty(const Axes& shape, Type type) const { return empty_array(*library, shape, type, device); }
+
+void Owner::wait_for(const Owner& other) const {
+  if (other.library->adapter.is(library->adapter) || device.kind != SPMUL_CUDA || other.device.kind != SPMUL_CUDA ||
+      device.index != other.device.index) {
+    return;
+  }
+  const Stream awaited = other.stream();
+  if (awaited != stream()) library->adapter.attr("wait_for")(reinterpret_cast<std::uintptr_t>(awaited), device.index);
+}
+
+Sparse::Sparse(const Owner& owner, SparseMatrix matrix)
+    : owner_(owner), contents_(std::make_shared<SparseMatrix>(std::move(matrix))) {
+  const nb::gil_scoped_release released;
+  type_ = contents_->type();
+  shape_.push_back(contents_->rows());
+  shape_.push_back(contents_->cols());
+}
+
+SparseMatrix Sparse::matrix() const { return contents_->view(operation_); }
+
+Sparse Sparse::view(Operation operation) const {
+  Sparse viewed = *this;
+  // An operation is two bits, each of which undoes itself.
+  viewed.operation_ = static_cast<Operation>(static_cast<int>(operation_) ^ static_cast<int>(operation));
+  if (operation == Operation::transpose || operation == Operation::adjoint) {
+    std::swap(viewed.shape_[0], viewed.shape_[1]);
+  }
+  return viewed;
+}
+
+void Sparse::replace(const Sparse& other) {
+  // Freeing the old contents may let another thread run, so that comes last.
+  const SparseMatrix old = std::exchange(*contents_, other.matrix().view(operation_));
+}
+
+void bind_sparse(nb::module_& module) {
+  nb::class_<Sparse>(module, "Sparse")
+      .def_static("from_arrays", from_arrays)
+      .def_static("from_dense", from_dense)
+      .def_prop_ro("shape", [](const Sparse& sparse) { return sparse.shape().to_tuple(); })
+      .def_prop_ro("type", [](const Sparse& sparse) { return static_cast<int>(sparse.type()); })
+      .def_prop_ro("library", [](const Sparse& sparse) { return sparse.owner().library->adapter; })
+      .def_prop_ro("gpu", [](const Sparse& sparse) { return gpu_index(sparse.owner().device); })
+      .def_prop_ro("entries", ask<&SparseMatrix::entries>)
+      .def_prop_ro("bytes", ask<&SparseMatrix::bytes>)
+      .def_prop_ro("is_by_rows", [](const Sparse& sparse) { return ask<&SparseMatrix::layout>(sparse) == Layout::csr; })
+      .def("view", [](const Sparse& sparse, int operation) { return sparse.view(static_cast<Operation>(operation)); })
+      .def("snapshot", [](const Sparse& sparse) { return Sparse(sparse.owner(), sparse.matrix()); })
+      .def("replace", &Sparse::replace)
+      .def("to_arrays", to_arrays)
+      .def("to_dense", to_dense);
+}
+
+}  // namespace spmul::python

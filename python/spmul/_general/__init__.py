@@ -1,0 +1,1 @@
+"""General sparse matrices: any pattern and any element type."""

@@ -1,0 +1,126 @@
+"""The sparse matrices of SciPy, PyTorch and CuPy, taken apart into arrays and put together from them."""
+
+import sys
+from typing import Any, NamedTuple
+
+from spmul._arrays import Array, Type, library_of, type_of
+from spmul._errors import ArgumentError, DTypeError
+from spmul._extras import require
+
+LAYOUTS = {"csr": 1, "csc": 2, "coo": 3}
+
+_CUPY_TYPES = (Type.bool, Type.float32, Type.float64, Type.complex64, Type.complex128)
+
+
+class Parts(NamedTuple):
+    """In CSR `rows` holds pointers, and in CSC `columns` does."""
+
+    layout: str
+    shape: tuple[int, ...]
+    rows: Array
+    columns: Array
+    values: Array
+
+
+def _is_like_scipy(m: object) -> bool:
+    return any(name in sys.modules and sys.modules[name].issparse(m) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+
+
+def is_foreign(m: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(m, torch.Tensor):
+        return str(m.layout).startswith("torch.sparse")
+    return _is_like_scipy(m)
+
+
+def _parts_of_scipy(m: Any) -> Parts:
+    if m.format == "coo":
+        return Parts("coo", m.shape, m.row, m.col, m.data)
+    if m.format == "csc":
+        return Parts("csc", m.shape, m.indices, m.indptr, m.data)
+    if m.format == "bsr":
+        try:
+            m.check_format(full_check=True)  # SciPy's conversion trusts the indices.
+        except ValueError as error:
+            raise ArgumentError(f"the BSR arrays do not fit together: {error}") from None
+    m = m if m.format == "csr" else m.tocsr()
+    return Parts("csr", m.shape, m.indptr, m.indices, m.data)
+
+
+def _parts_of_torch(m: Any) -> Parts:
+    layout, m = str(m.layout).removeprefix("torch.sparse_"), m.detach()
+    if layout not in LAYOUTS or m.dense_dim() != 0:
+        raise DTypeError("the tensor stores blocks of values; expected sparse_csr, sparse_csc or sparse_coo of numbers")
+    if layout == "coo":  # The public accessors refuse a tensor that is not coalesced.
+        return Parts(layout, m.shape, m._indices()[0], m._indices()[1], m._values())
+    rows, columns = (m.crow_indices(), m.col_indices()) if layout == "csr" else (m.row_indices(), m.ccol_indices())
+    return Parts(layout, m.shape, rows, columns, m.values())
+
+
+def parts_of(m: Any) -> Parts:
+    if len(m.shape) != 2:
+        raise ArgumentError(f"the sparse array's shape is {tuple(m.shape)}; expected a matrix")
+    return _parts_of_scipy(m) if _is_like_scipy(m) else _parts_of_torch(m)
+
+
+def cast(array: Array, element: Type) -> Array:
+    if type_of(array.dtype) is element:
+        return array
+    library = library_of(array)
+    converted = library.empty(array.shape, element, library.gpu(array))
+    converted[...] = array
+    return converted
+
+
+def checked(parts: Parts) -> Parts:
+    """The arrays as the library takes them: of the right lengths, contiguous, and with one type of index."""
+    layout, shape, rows, columns, values = parts
+    if values.ndim != 1:
+        raise ArgumentError(f"the values have shape {tuple(values.shape)}; expected a vector")
+    entries, index_types = values.shape[0], set()
+    for indices, name, size, is_compressed in (
+        (rows, "row", shape[0], layout == "csr"),
+        (columns, "column", shape[1], layout == "csc"),
+    ):
+        what = f"{name} {'pointers' if is_compressed else 'indices'}"
+        length, reason = (size + 1, f"{size} {name}s") if is_compressed else (entries, f"{entries} values")
+        if tuple(indices.shape) != (length,):
+            raise ArgumentError(f"the {what} have shape {tuple(indices.shape)}; expected ({length},), for {reason}")
+        index_types.add(index_type := type_of(indices.dtype, f"the type of the {what}"))
+        if index_type.numpy.kind not in "iu":
+            raise DTypeError(f"the {what} have type {index_type}; expected integers")
+    index_type = Type.int32 if index_types == {Type.int32} else Type.int64
+    arrays = cast(rows, index_type), cast(columns, index_type), values
+    return Parts(layout, tuple(map(int, shape)), *(library_of(array).contiguous(array) for array in arrays))
+
+
+def _like_scipy(constructor: Any, parts: Parts) -> Any:
+    layout, shape, rows, columns, values = parts
+    indices = {"csr": (columns, rows), "csc": (rows, columns), "coo": ((rows, columns),)}[layout]
+    matrix = constructor((values, *indices), shape=shape)
+    matrix.has_canonical_format = True
+    return matrix
+
+
+def to_scipy(parts: Parts) -> Any:
+    return _like_scipy(getattr(require("scipy.sparse", "to_scipy"), f"{parts.layout}_array"), parts)
+
+
+def to_cupy(parts: Parts) -> Any:
+    if (element := type_of(parts.values.dtype)) not in _CUPY_TYPES:
+        raise DTypeError(f"CuPy has no sparse matrices of {element}; use to_torch(), to_scipy() or to_dense()")
+    if type_of(parts.rows.dtype) is not Type.int32:
+        raise ArgumentError(f"the matrix has {parts.values.shape[0]} entries, too many for CuPy's 32-bit indices")
+    with parts.values.device:
+        return _like_scipy(getattr(require("cupyx.scipy.sparse", "to_cupy"), f"{parts.layout}_matrix"), parts)
+
+
+def to_torch(parts: Parts) -> Any:
+    torch = sys.modules["torch"]
+    layout, shape, rows, columns, values = parts
+    if layout == "coo":
+        indices = torch.stack([rows, columns])
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+    if layout == "csr":
+        return torch.sparse_csr_tensor(rows, columns, values, shape, check_invariants=False)
+    return torch.sparse_csc_tensor(columns, rows, values, shape, check_invariants=False)

@@ -1,0 +1,88 @@
+"""`matmul` for general sparse matrices: where the result goes, and which path computes it."""
+
+from typing import Any
+
+from spmul import _native
+from spmul._arrays import Array, Type, device_name, library_of, type_of
+from spmul._errors import ArgumentError, DeviceError, DTypeError, GradientError
+from spmul._general import composed
+from spmul._general.foreign import is_foreign
+from spmul._general.matrix import SparseMatrix
+from spmul._general.promotion import require_same_kind_cast
+from spmul._general.request import Request, element_type, is_sparse
+
+
+def _multiply_plainly(a: Any, b: Any) -> Array | None:
+    """A SparseMatrix and a plain vector or matrix, with no checks in Python. Other pairs give None."""
+    is_left = type(a) is SparseMatrix
+    if not (is_left or type(b) is SparseMatrix) or getattr(b if is_left else a, "ndim", 0) not in (1, 2):
+        return None
+    try:
+        return _native.multiply_plainly(a._sparse, b) if is_left else _native.multiply_plainly(a, b._sparse)
+    except (GradientError, DTypeError):  # a tensor that autograd tracks, or a sparse one
+        return None
+
+
+def _result_type(request: Request, out_dtype: Any, out: Any) -> Type:
+    named = None if out_dtype is None else type_of(out_dtype, "out_dtype")
+    if out is None:
+        require_same_kind_cast(request.type, named or request.type, "out_dtype")
+        return named or request.type
+    if is_foreign(out):
+        raise DTypeError(f"out is a {type(out).__name__}; expected an array, or a SparseMatrix from as_sparse")
+    gpu = out._sparse.gpu if is_sparse(out) else library_of(out, "out").gpu(out)
+    expected = (request.a if is_sparse(request.a) else request.b)._sparse.gpu
+    if gpu != expected:
+        raise DeviceError(f"out is on {device_name(gpu)}; expected {device_name(expected)}, as the sparse factor is")
+    if tuple(out.shape) != request.shape:
+        raise ArgumentError(f"out is {list(out.shape)}; expected {list(request.shape)}")
+    element = element_type(out, "out")
+    if named not in (None, element):
+        raise DTypeError(f"out has type {element}, but out_dtype is {named}")
+    require_same_kind_cast(request.type, element, "the type of out")
+    return element
+
+
+def _sparse_result(request: Request, element: Type, out: SparseMatrix | None) -> SparseMatrix:
+    if request.has_epilogue:
+        raise ArgumentError("bias and activation need a dense result, but this one is sparse; pass a dense out")
+    product = _native.multiply_into_sparse(*request.native_arguments, element)
+    if out is None:
+        return SparseMatrix._wrap(product, "csc" if request.a.layout == "csc" else "csr")
+    result = SparseMatrix._wrap(product, out.layout)
+    if out._sparse.gpu is not None:  # Its memory must stay its own library's.
+        result = result.to(out._sparse.gpu, framework=out._library.name)
+    out._sparse.replace(result._sparse)
+    return out
+
+
+def _dense_result(request: Request, element: Type, out: Array | None) -> Array:
+    arrays = request.arrays
+    has_gradient = any(map(composed.needs_gradient, arrays))
+    if has_gradient and out is not None:
+        raise GradientError("an operand requires a gradient, which a call with out cannot give; leave out out")
+    model = arrays[0] if out is None else out
+    library = library_of(model)
+    gpu = library.gpu(model)
+    result = library.empty(request.shape, element, gpu) if out is None else out
+    if has_gradient or request.has_epilogue or len(request.shape) > 2:
+        library.prepare_to_write(result)
+        result[...] = composed.evaluate(request, library, gpu)
+    else:
+        _native.multiply_into(*request.native_arguments, result)
+    return result
+
+
+def multiply(
+    a: Any, b: Any, alpha: Any, beta: Any, c: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, scratch: Any
+) -> Any:
+    is_unscaled = type(alpha) is type(beta) is int and alpha == 1 and beta == 0
+    if is_unscaled and bias is activation is out_dtype is out is scratch is None:
+        result = _multiply_plainly(a, b)
+        if result is not None:
+            return result
+    request = Request(a, b, alpha, beta, out if c is None else c, bias, activation, scratch)
+    element = _result_type(request, out_dtype, out)
+    if is_sparse(out) or (out is None and not request.arrays):
+        return _sparse_result(request, element, out)
+    return _dense_result(request, element, out)
