@@ -3,8 +3,8 @@
 from typing import Any
 
 from spmul import _native
-from spmul._arrays import Array
-from spmul._errors import ArgumentError, DTypeError
+from spmul._arrays import Array, find_library
+from spmul._errors import ArgumentError, DTypeError, GradientError
 from spmul._plan import Plan
 from spmul._settings import Activation, settings
 from spmul._weights import Sparse24
@@ -16,6 +16,20 @@ def _weight_of(w: Sparse24) -> _native.Weight:
     if w._is_transposed:
         raise ArgumentError("w is transposed, so the product would sum along its ungrouped axis; pass it as [out, in]")
     return w._weight
+
+
+def _linear_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
+    from spmul import _autograd
+
+    def run(x: Any, bias: Any, weight_scale: Any, input_scale: Any) -> Any:
+        return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, None)
+
+    return _autograd.linear(run, w, activation, out, *operands)
+
+
+def _untracked(operand: Any) -> Any:
+    library = find_library(operand)
+    return operand if library is None else library.detached(operand)
 
 
 def linear(
@@ -48,7 +62,12 @@ def linear(
         kernel: asks for "narrow", "wide" or "mma" on a GPU.
     """
     options = settings(activation, out_dtype, plan, fast, kernel)
-    return _native.linear(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
+    weight = _weight_of(w)
+    try:
+        return _native.linear(x, weight, options, bias, weight_scale, input_scale, out)
+    except GradientError:
+        pass  # The extension has looked at every operand, which the usual call need then not do twice.
+    return _linear_with_gradients(w, options, activation, out, x, bias, weight_scale, input_scale)
 
 
 def explain(
@@ -67,6 +86,7 @@ def explain(
 ) -> str:
     """The kernel that `linear` would run with these arguments, and why. The wording may change between releases."""
     options = settings(activation, out_dtype, plan, fast, kernel)
+    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
     return _native.explain(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
 
 
@@ -88,5 +108,6 @@ def tune(
     It waits for the GPU and writes to no argument, not even `out`.
     """
     options = settings(activation, out_dtype, None, fast, kernel)
+    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
     text, tuned, by_default = _native.tune(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
     return Plan(text, tuned or None, by_default or None)

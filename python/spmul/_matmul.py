@@ -4,7 +4,7 @@ from typing import Any
 
 from spmul import _native
 from spmul._arrays import Array
-from spmul._errors import ArgumentError, DTypeError
+from spmul._errors import ArgumentError, DTypeError, GradientError
 from spmul._general.product import multiply
 from spmul._plan import Plan
 from spmul._settings import Activation, settings
@@ -23,6 +23,15 @@ def _split(a: Any, b: Any) -> tuple[Sparse24, Array]:
             "use w @ b or a @ w.T, or compress the transpose"
         )
     return weight, dense
+
+
+def _matmul_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
+    from spmul import _autograd
+
+    def run(dense: Any, alpha: Any, beta: Any, c: Any, bias: Any) -> Any:
+        return _native.matmul(dense, w._weight, options, not w._is_transposed, alpha, beta, c, bias, None)
+
+    return _autograd.matmul(run, w, activation, out, *operands)
 
 
 def matmul(
@@ -54,7 +63,11 @@ def matmul(
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
         weight, dense = _split(a, b)
         options = settings(activation, out_dtype, plan, fast, kernel)
-        return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
+        try:
+            return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
+        except GradientError:
+            pass
+        return _matmul_with_gradients(weight, options, activation, out, dense, alpha, beta, c, bias)
     if plan is not None or kernel is not None:
         raise ArgumentError("plan and kernel choose among the 2:4 kernels, but neither a nor b is a Sparse24")
     return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes)

@@ -7,11 +7,14 @@ from typing import Annotated, NoReturn
 import typer
 
 import spmul
-from spmul.cli import _doctor
+from spmul.cli import _bench, _demo, _doctor, _tune
 from spmul.cli._terminal import messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+app.command()(_demo.demo)
+app.command()(_bench.bench)
+app.command()(_tune.tune)
 app.command()(_doctor.doctor)
 
 

@@ -1,0 +1,1 @@
+"""The benchmark behind `spmul bench`. `timing`, `suite` and `report` need neither PyTorch nor matplotlib."""

@@ -1,0 +1,62 @@
+"""What a benchmark suite is, and the list of them."""
+
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spmul._arrays import Type
+
+OURS = "spmul"
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the command line asked for. An empty choice leaves it to the suite."""
+
+    device: str
+    seconds: float  # for each way in each case
+    layers: Sequence[tuple[int, int]] = ()
+    tokens: Sequence[int] = ()
+    types: Sequence[Type] = ()
+    uses_cusparselt: bool = True
+
+
+class Point(NamedTuple):
+    """A case's place in a sweep, which is drawn as curves."""
+
+    model: str
+    layer: str
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    measure: Callable[[], dict[str, float]]
+    """Checks spmul's result, and then gives microseconds a call for OURS and for each rival."""
+    point: Point | None = None
+
+
+@dataclass(frozen=True)
+class Suite:
+    summary: str
+    cases: str  # "module:function", where the function takes Options and gives Cases
+    default_on: Sequence[str] = ("cuda",)  # the devices on which a bare `spmul bench` runs it
+
+    def load(self, options: Options) -> list[Case]:
+        module, function = self.cases.split(":")
+        make: Callable[[Options], Iterable[Case]] = getattr(importlib.import_module(f"spmul._bench.{module}"), function)
+        return list(make(options))
+
+
+SUITES = {
+    "decode": Suite("1 to 64 tokens", "structured:decode", default_on=("cuda", "cpu")),
+    "middle": Suite("128 to 512 tokens", "structured:middle", default_on=("cuda", "cpu")),
+    "prefill": Suite("1024 tokens and more", "structured:prefill"),
+    "decode8": Suite("int8 and fp8, few tokens", "structured:decode8"),
+    "prefill8": Suite("int8 and fp8, many tokens", "structured:prefill8"),
+    "eager": Suite("plain calls by the wall clock", "structured:eager"),
+    "compress": Suite("packing a weight", "structured:compress"),
+    "sweep": Suite("1 to 8192 tokens on three models' layers", "structured:sweep", default_on=()),
+}

@@ -1,0 +1,57 @@
+"""Options that several commands take."""
+
+import enum
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spmul._arrays import destination, library_named
+from spmul._errors import ArgumentError, Error
+from spmul._machine import build_info, gpu_info
+from spmul.cli._terminal import note
+
+
+class DeviceChoice(str, enum.Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to run; auto takes a GPU if one can be used.")]
+
+
+def choose_device(choice: DeviceChoice) -> str:
+    """The commands take GPU memory from PyTorch, so a GPU counts only if PyTorch can use it too."""
+    if choice is DeviceChoice.cpu or (choice is DeviceChoice.auto and build_info().cuda_devices == 0):
+        return "cpu"
+    try:
+        destination(library_named("numpy"), "cuda", "torch")
+    except Error as error:
+        if choice is DeviceChoice.cuda:
+            raise
+        note(f"Running on the CPU, although there is a GPU: {error}")
+        return "cpu"
+    return "cuda"
+
+
+def describe_device(device: str) -> str:
+    build = build_info()
+    return gpu_info().name if device == "cuda" else f"CPU ({build.cpu_kernels}, {build.cpu_threads} threads)"
+
+
+def parse_layers(texts: Sequence[str] | None) -> list[tuple[int, int]]:
+    layers = []
+    for text in texts or ():
+        if (match := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", text)) is None:
+            raise ArgumentError(f"the layer is {text!r}; expected OUTxIN, such as 4096x14336")
+        layers.append((int(match[1]), int(match[2])))
+    return layers
+
+
+def require_writable(path: Path | None) -> None:
+    """Fails before the long work, not after it."""
+    if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
+        raise ArgumentError(f"cannot write {path}; expected a file's name in a folder that exists")

@@ -1,0 +1,74 @@
+"""`spmul tune`."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import spmul
+from spmul._arrays import Array, Type, type_of
+from spmul._atomic import replacing
+from spmul.cli._options import (
+    DeviceChoice,
+    DeviceOption,
+    choose_device,
+    describe_device,
+    parse_layers,
+    require_writable,
+)
+from spmul.cli._terminal import note, progress, results, table
+
+
+def _random(shape: tuple[int, int], element: Type, device: str) -> Array:
+    """Real data, because a GPU multiplies zeros faster."""
+    if device == "cpu":
+        return (np.random.default_rng(0).standard_normal(shape, np.float32) * 8).astype(element.numpy)
+    import torch
+
+    return torch.randn(shape, device=device).mul_(8).to(getattr(torch, element.name))
+
+
+def _row(shape: tuple[int, int], tokens: int, plan: spmul.Plan, kernel: str) -> list[str]:
+    times = ["-"] * 3
+    if plan.microseconds and plan.default_microseconds:
+        gain = plan.default_microseconds / plan.microseconds
+        times = [f"{plan.default_microseconds:.1f}", f"{plan.microseconds:.1f}", f"{gain:.2f}x"]
+    return ["{}x{}".format(*shape), kernel.partition(":")[0], str(tokens), *times]
+
+
+def tune(
+    layers: Annotated[list[str], typer.Argument(metavar="OUTxIN...", help="The weights' shapes, such as 4096x14336.")],
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="A token count; repeatable.", show_default="1, 64, 1024")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="The type of the weights and the inputs.")] = "bf16",
+    out_dtype: Annotated[str | None, typer.Option(help="The type of the results.")] = None,
+    pattern: Annotated[str, typer.Option(help="2:4, or 1:2 for TF32.")] = "2:4",
+    fast: Annotated[bool, typer.Option("--fast", help="Permit TF32 and fp8's short accumulator.")] = False,
+    device: DeviceOption = DeviceChoice.auto,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the plans to this JSON file.")] = None,
+) -> None:
+    """Time every kernel configuration for some layers, and save the fastest as plans."""
+    shapes, element = parse_layers(layers), type_of(dtype, "--dtype")
+    require_writable(output)
+    where = choose_device(device)
+    if where == "cpu":
+        note("The CPU has one plan for each product, so there is nothing to time.")
+    rows = table("layer", "kernel", "tokens", "default µs", "tuned µs", "gain", labels=2, title=describe_device(where))
+    plans: list[dict[str, Any]] = []
+    try:
+        with progress() as bar:
+            for shape, count in bar.track(list(itertools.product(shapes, tokens or (1, 64, 1024))), description="tune"):
+                w = spmul.compress(spmul.prune(_random(shape, element, where), pattern=pattern), pattern=pattern)
+                x = _random((count, shape[1]), element, where)
+                plan = spmul.tune(x, w, out_dtype=out_dtype, fast=fast)
+                rows.add_row(*_row(shape, count, plan, spmul.explain(x, w, out_dtype=out_dtype, fast=fast, plan=plan)))
+                plans.append({"shape": shape, "tokens": count, "dtype": element.name, "plan": plan.to_json()})
+    finally:
+        if output is not None and plans:  # An interrupted run keeps the plans that it found.
+            with replacing(output) as file:
+                file.write(json.dumps(plans, indent=2).encode() + b"\n")
+    results.print(rows)
