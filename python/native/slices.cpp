@@ -68,6 +68,7 @@ Strided Slices::slice(const Strided& operand, std::int64_t index) const {
 
 void require_distinct_elements(const Strided& output) {
   std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+  axes.reserve(output.ndim());
   for (int axis = 0; axis < output.ndim(); ++axis)
     axes.emplace_back(std::abs(output.strides[axis]), output.shape[axis]);
   std::ranges::sort(axes);
