@@ -146,7 +146,7 @@ def _stem(name: str) -> str:
 
 
 def _specs_of(name: str, value: Sparse24 | Array) -> dict[str, Spec]:
-    if not isinstance(name, str) or name in ("", ".weight", _safetensors.METADATA_KEY):
+    if not _safetensors.is_name(name) or name == ".weight":
         raise ArgumentError(f"a tensor is named {name!r}; expected a string such as 'layer' or 'layer.bias'")
     if isinstance(value, Sparse24):
         shape = value._shape

@@ -6,6 +6,7 @@ The `safetensors` package cannot give bf16 or fp8 to NumPy, and does not say whi
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,7 +110,14 @@ def _are_sizes(values: object, most: int) -> bool:
     return isinstance(values, list) and len(values) <= most and all(type(v) is int and 0 <= v < 2**63 for v in values)
 
 
+def is_name(name: object) -> bool:
+    """Python's strings, and JSON's escapes, allow halves of surrogate pairs. The format's UTF-8 does not."""
+    return isinstance(name, str) and name not in ("", METADATA_KEY) and not re.search("[\ud800-\udfff]", name)
+
+
 def _parse_entry(path: Path, name: str, fields: object, data_start: int) -> Entry:
+    if not is_name(name):
+        raise FormatError(f"{path}: a tensor is named {name!r}; expected some text")
     where = f"{path}: tensor '{name}'"
     if not isinstance(fields, dict) or not {"dtype", "shape", "data_offsets"} <= fields.keys():
         raise FormatError(f"{where} lacks a dtype, a shape or data_offsets")
@@ -144,8 +152,11 @@ def read_header(path: Path) -> Header:
     """Reads one file's header, and checks it against the file's size."""
     with path.open("rb") as file:
         file_size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        first_bytes = file.read(_LENGTH_BYTES)
+        length = int.from_bytes(first_bytes, "little")
         data_start = _LENGTH_BYTES + length
+        if first_bytes == b"version ":
+            raise FormatError(f"{path} is a Git LFS pointer, not the checkpoint itself; run git lfs pull")
         if length > _LARGEST_HEADER:
             raise FormatError(f"{path} is not a safetensors file: it does not start with a header's length")
         if data_start > file_size:
