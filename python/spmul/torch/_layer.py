@@ -206,6 +206,13 @@ class SparseLinear(nn.Module):
         # Masking here, and not the gradient, also holds under optimisers that move entries whose gradient is zero.
         return self._oriented(torch.where(self.mask, self.weight, 0))
 
+    def _clear_pruned(self) -> None:
+        """Undoes such moves for code that reads the parameter itself. A sharded parameter is left to its wrapper."""
+        weight = self._parameters.get("weight")
+        if type(weight) is nn.Parameter and weight.shape == self.mask.shape and not _ops.is_tracing():
+            with torch.inference_mode(weight.is_inference()):
+                weight.data.masked_fill_(~self.mask, 0)
+
     def _stored(self) -> Tensor:
         """The dense [out, in] weight, still in 8 bits if the layer is quantized."""
         if self.trainable:
@@ -229,7 +236,7 @@ class SparseLinear(nn.Module):
         """A trainable layer's parameter. A frozen layer gives a stand-in that holds no memory."""
         if self.trainable:
             return self._parameters["weight"]  # type: ignore[return-value]
-        if _ops.is_tracing():
+        if _ops.is_tracing() or _ops.is_transformed():
             return self._oriented(self.to_dense())
         shape = (self.out_features, self.in_features)
         return self._oriented(WeightView(self, shape, dtype=self._dtype, device=self._packed.device))
@@ -254,7 +261,8 @@ class SparseLinear(nn.Module):
         if x.is_nested:  # nn.TransformerEncoder makes these from padded batches.
             parts = [self._multiply(part, bias) for part in x.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=x.layout)
-        _ops.refuse_tangent(x)
+        if _ops.is_transformed():
+            return nn.functional.linear(x, self._masked() if self.trainable else self.to_dense(), bias)
         autocast = _ops.autocast_type(x)
         if autocast is not None:
             x = x.to(autocast)
@@ -286,6 +294,11 @@ class SparseLinear(nn.Module):
         else:
             self._store(merged)
 
+    def train(self, mode: bool = True) -> "SparseLinear":
+        if self.training and not mode:
+            self._clear_pruned()
+        return super().train(mode)
+
     def extra_repr(self) -> str:
         text = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
         return text + (", trainable=True" if self.trainable else f", quantize={self.quantized}" * bool(self.quantized))
@@ -309,6 +322,7 @@ class SparseLinear(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._clear_pruned()
         wants_packed = isinstance(destination, _state.PackedState)
         if not self.trainable and not wants_packed:
             destination.update(_state.bitmask_form(self._stored(), prefix))

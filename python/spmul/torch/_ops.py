@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 import spmul
 from spmul import _native, _weights
 from spmul._bitmask import WEIGHT_TYPES
-from spmul._errors import ArgumentError, DTypeError, GradientError
+from spmul._errors import ArgumentError, DTypeError
 from spmul._settings import settings
 
 _TYPES = {getattr(torch, element.name): int(element) for element in WEIGHT_TYPES}
@@ -168,7 +168,6 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
     )
 
 
@@ -179,16 +178,15 @@ def needs_no_operator(x: Tensor, bias: Tensor | None) -> bool:
         or type(x) is not Tensor
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
+        or is_transformed()
         or x.is_meta
         or x.is_nested
     )
 
 
-def refuse_tangent(x: Tensor) -> None:
-    """PyTorch would drop it without a word."""
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-        raise GradientError("SparseLinear has no forward-mode derivative; use reverse mode, or its to_dense() weight")
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, for which PyTorch's custom operators are unfit."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:

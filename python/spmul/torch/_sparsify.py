@@ -123,8 +123,10 @@ class Layers:
             self._model.set_submodule(alias, new)
 
 
-def _is_covered(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+def _covered(names: list[str], pattern: str) -> set[str]:
+    return {
+        name for name in names if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    }
 
 
 def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
@@ -133,7 +135,7 @@ def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
     for pattern in [skip] if isinstance(skip, str) else skip:
         if not isinstance(pattern, str):
             raise ArgumentError(f"skip holds a {type(pattern).__name__}; expected names of modules")
-        covered = {name for name in names if _is_covered(name, pattern)}
+        covered = _covered(names, pattern) or _covered(names, f"*.{pattern}")
         if not covered:
             warnings.warn(f"skip names {pattern!r}, which matches no module of the model", stacklevel=3)
         skipped |= covered
@@ -191,7 +193,8 @@ def sparsify(
     Args:
         model: Any module. Layers that cannot be swapped keep working as they are, and the report says why.
         prune: "strip" (or True) or "tile" prunes the layers by magnitude first. By default no weight changes.
-        skip: Names of modules to leave, with everything inside them. Shell wildcards work, as in "*.q_proj".
+        skip: Names of modules to leave, with everything inside them. Shell wildcards work. A name that no module
+            has in full is taken for the end of names, as "q_proj" is.
         trainable: Whether the kept weights can be trained. A later call without it packs them again.
         quantize: `torch.int8`, `torch.float8_e4m3fn` or `torch.float8_e5m2`, for 8-bit weights and inputs.
     """
