@@ -42,7 +42,7 @@ class GradientError(Error, RuntimeError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The library could not allocate. The next call is unaffected."""
+    """There was no memory for a result or for scratch. The next call is unaffected."""
 
 
 class MissingExtraError(Error, ImportError):

@@ -4,9 +4,11 @@ import functools
 import os
 import sys
 
+import numpy as np
 import pytest
 
 import spmul
+from places import CUDA, CUPY, NUMPY, TORCH
 from spmul._arrays import destination, library_named
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -31,6 +33,27 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(
+    params=[NUMPY, TORCH, pytest.param(CUDA, marks=pytest.mark.gpu), pytest.param(CUPY, marks=pytest.mark.gpu)],
+    ids="-".join,
+)
+def place(request):
+    """Each array library, on each device that it has."""
+    pytest.importorskip(request.param.framework)
+    return request.param
+
+
+@pytest.fixture
+def machine(device):
+    """One place on each device, for tests that are about the kernels rather than the arrays."""
+    return CUDA if device == "cuda" else NUMPY
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 @pytest.fixture

@@ -8,7 +8,17 @@ import numpy as np
 
 from spmul._arrays.library import Array, Description, Gpu, Library
 from spmul._arrays.types import Type, type_of
-from spmul._errors import ArgumentError, DTypeError
+from spmul._errors import ArgumentError, DTypeError, OutOfMemoryError
+
+
+class CupyOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
+    """Code that retries with a smaller batch catches CuPy's class."""
+
+    def __init__(self, message: str) -> None:
+        MemoryError.__init__(self, message)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args
 
 
 class CupyLibrary(Library):
@@ -43,6 +53,8 @@ class CupyLibrary(Library):
         with self.device(gpu):
             try:
                 return cupy.empty(shape, element.numpy)
+            except MemoryError as error:
+                raise CupyOutOfMemoryError(str(error)) from None
             except (TypeError, ValueError) as error:
                 raise DTypeError(f"CuPy {cupy.__version__} has no arrays of {element}; ask for another type") from error
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from spmul._arrays.library import Array, Description, Gpu, Library
 from spmul._arrays.types import Type, type_of
-from spmul._errors import ArgumentError, DTypeError
+from spmul._errors import ArgumentError, DTypeError, OutOfMemoryError
 
 _CACHE_LINE = 64
 
@@ -21,6 +21,13 @@ def _is_as_in_c(array: Array) -> bool:
 def _refuse_masked(array: Array, name: str) -> None:
     if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise DTypeError(f"{name} is a masked array, whose mask would be ignored; pass its filled() values")
+
+
+def _allocate(shape: Sequence[int], element: Type) -> Array:
+    try:
+        return np.empty(shape, element.numpy)
+    except (MemoryError, ValueError) as error:  # A size that overflows is a ValueError.
+        raise OutOfMemoryError(str(error)) from None
 
 
 class NumpyLibrary(Library):
@@ -53,10 +60,10 @@ class NumpyLibrary(Library):
 
     def empty(self, shape: Sequence[int], element: Type, gpu: Gpu) -> Array:
         if element is not Type.uint8:
-            return np.empty(shape, element.numpy)
+            return _allocate(shape, element)
         # Bytes hold packed weights, which the kernels stream by cache lines. NumPy itself promises 16 bytes at most.
         size = math.prod(shape)
-        padded = np.empty(size + _CACHE_LINE, np.uint8)
+        padded = _allocate((size + _CACHE_LINE,), element)
         start = -padded.ctypes.data % _CACHE_LINE
         return padded[start : start + size].reshape(shape)
 

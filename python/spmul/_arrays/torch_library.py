@@ -1,19 +1,33 @@
 """PyTorch's tensors."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from spmul._arrays.library import Array, Description, Gpu, Library
 from spmul._arrays.types import Type, type_of
-from spmul._errors import ArgumentError, DeviceError, DTypeError, GradientError
+from spmul._errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError
 
 _DTYPES: dict[int, torch.dtype] = {element: getattr(torch, element.name) for element in Type}
 
 # NumPy and PyTorch cannot hand these to each other, so they cross as integers of their size.
 _CARRIERS = {Type.bfloat16: Type.int16, Type.float8_e4m3fn: Type.int8, Type.float8_e5m2: Type.int8}
+
+
+class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Code that retries with a smaller batch catches PyTorch's class."""
+
+
+def _reraise(error: RuntimeError) -> NoReturn:
+    # On the CPU, PyTorch has no class for this.
+    if isinstance(error, torch.OutOfMemoryError) or re.search(
+        "can't allocate memory|size calculation over", str(error)
+    ):
+        raise TorchOutOfMemoryError(str(error)) from None
+    raise error
 
 
 def _require_plain(tensor: torch.Tensor, name: str) -> None:
@@ -61,10 +75,16 @@ class TorchLibrary(Library):
         torch.autograd.graph.increment_version(array)
 
     def empty(self, shape: Sequence[int], element: Type, gpu: Gpu) -> Array:
-        return torch.empty(shape, dtype=_DTYPES[element], device=self.device(gpu))
+        try:
+            return torch.empty(size=shape, dtype=_DTYPES[element], device=self.device(gpu))
+        except RuntimeError as error:
+            _reraise(error)
 
     def empty_beside(self, array: Array, shape: Sequence[int], element: int) -> Array:
-        return array.new_empty(shape, dtype=_DTYPES[element])
+        try:
+            return array.new_empty(size=shape, dtype=_DTYPES[element])  # By keyword, it is parsed 1 us sooner.
+        except RuntimeError as error:
+            _reraise(error)
 
     def scalar_beside(self, array: Array, value: float) -> Array:
         return array.new_full((), value, dtype=torch.float32)
