@@ -7,6 +7,8 @@ from typing import Any
 from spmul._errors import MissingExtraError
 
 _EXTRAS = {
+    "PIL": "models",
+    "datasets": "models",
     "huggingface_hub": "hub",
     "matplotlib": "bench",
     "safetensors": "files",

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import spmul
-from spmul.cli import _bench, _demo, _doctor, _tune
+from spmul.cli import _bench, _demo, _doctor, _models, _tune
 from spmul.cli._terminal import messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,6 +15,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(_demo.demo)
 app.command()(_bench.bench)
 app.command()(_tune.tune)
+app.command()(_models.prune)
+app.command("eval")(_models.evaluate)
+app.command()(_models.generate)
 app.command()(_doctor.doctor)
 
 

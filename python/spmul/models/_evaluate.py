@@ -1,0 +1,194 @@
+"""`evaluate`: what pruning cost, and what it gained."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spmul._errors import ArgumentError
+from spmul.models import _data
+from spmul.models._blocks import Batch, linear_layers, weight_of
+from spmul.models._decoder import decode_speed, prompt_speed
+from spmul.models._load import read_model
+from spmul.models._options import Device, DType, check_count, device_named, type_named
+from spmul.models._save import recorded_original
+from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
+from spmul.torch import SparseLinear
+
+_ERROR_TOKENS = 1024
+_DECODE_PROMPT = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """One model's figures. Only a language model has a perplexity, given text, and speeds."""
+
+    nbytes: int
+    """The memory that its weights take, in the type that it was saved in."""
+    perplexity: float | None = None
+    prompt_speed: float | None = None
+    """Tokens a second when it reads a prompt."""
+    decode_speed: float | None = None
+    """Tokens a second when it writes, at batch 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """A model beside its original."""
+
+    model: Figures
+    original: Figures | None
+    layer_errors: Mapping[str, float]
+    """For each 2:4 layer, on the original's inputs: the norm of its output's error over that of the true output."""
+    tokens: int
+    """How many tokens the perplexity covers."""
+    device: str
+    dtype: str
+
+
+def evaluate(
+    model: Source,
+    *,
+    original: Source | None = None,
+    text: Source | None = None,
+    images: Source | None = None,
+    tokens: int | None = None,
+    context: int | None = None,
+    device: Device = None,
+    dtype: DType = None,
+) -> Evaluation:
+    """Measures the perplexity, size and speed of a model and of its original, and each pruned layer's error.
+
+    Args:
+        model: A folder or a hub name.
+        original: The dense model. By default the one that `prune` made this one from.
+        text: A file, gzipped or not, or the data set `NAME[:CONFIG[:SPLIT]]`. Do not use the calibration text.
+        images: A folder of images, for the layer errors of a vision model.
+        tokens: Uses about this many tokens, from all over the text. By default all of it.
+        context: The tokens in one window, and in the timed prompt. By default 1024, or what the model can take.
+        device: By default the GPU, if there is one.
+        dtype: The type to compute in. By default the model's own on a GPU, and float32 on the CPU.
+    """
+    check_count("tokens", tokens, least=2)
+    check_count("context", context, least=2)
+    where, folder = device_named(device), folder_of(model)
+    compute_type = type_named(dtype) or (torch.float32 if where.type == "cpu" else None)
+    original_folder = _recorded_folder(folder) if original is None else folder_of(original)
+    networks = [read_model(folder, where, None, pack=True)]
+    if original_folder is not None:
+        networks.append(read_model(original_folder, where, None, pack=False))
+        _check_alike(*networks)
+    compute_type = compute_type or networks[0].dtype
+    sizes = [weight_bytes(network) for network in networks]
+    for network in networks:
+        _cast(network, compute_type)
+
+    windows: list[Batch] = []
+    if is_language_model(networks[0]):
+        tokenizer = read_tokenizer(folder)
+        context = _data.context_length(networks[0], tokenizer, context)
+        if text is not None:
+            words = _data.read_text(text, split="test", tokens=tokens)
+            windows = _data.text_batches(networks[0], tokenizer, words, tokens=tokens, context=context)
+    errors = {}
+    if original_folder is not None:
+        samples = windows[-1:] or _data.input_batches(
+            networks[1], folder, text=text, images=images, tokens=_ERROR_TOKENS, context=context, device=where
+        )
+        errors = _layer_errors(networks[0], networks[1], samples)
+    figures = [_figures(network, size, windows, context) for network, size in zip(networks, sizes, strict=True)]
+    return Evaluation(
+        model=figures[0],
+        original=None if original_folder is None else figures[1],
+        layer_errors=errors,
+        tokens=sum(batch["input_ids"].numel() for batch in windows),
+        device=torch.cuda.get_device_name(where) if where.type == "cuda" else "CPU",
+        dtype=str(compute_type).removeprefix("torch."),
+    )
+
+
+def _recorded_folder(folder: Path) -> Path | None:
+    name = recorded_original(folder)
+    try:
+        return None if name is None else folder_of(name)
+    except ArgumentError as error:
+        warnings.warn(f"the original is left out: {error}", stacklevel=3)
+        return None
+
+
+def _check_alike(model: Any, original: Any) -> None:
+    if type(model) is not type(original):
+        raise ArgumentError(f"original is a {type(original).__name__}; expected a {type(model).__name__}")
+    shapes = {name: tuple(weight_of(layer).shape) for name, layer in linear_layers(original).items()}
+    for name, layer in _packed_layers(model).items():
+        if shapes.get(name) != (layer.out_features, layer.in_features):
+            raise ArgumentError(f"the original's {name} is missing or of another shape; expected the same model")
+
+
+def _cast(model: Any, dtype: torch.dtype) -> None:
+    """Leaves fp32 buffers alone, as loading does: rotary frequencies need all their bits."""
+    precise = {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == torch.float32}
+    if model.dtype != dtype:
+        model.to(dtype)
+        for name, buffer in precise.items():
+            model.get_buffer(name).data = buffer
+
+
+def _packed_layers(model: nn.Module) -> dict[str, SparseLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, SparseLinear)}
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def _figures(model: Any, nbytes: int, windows: Sequence[Batch], context: int | None) -> Figures:
+    if context is None or not is_language_model(model):
+        return Figures(nbytes=nbytes)
+    prompt = torch.arange(context) % model.get_input_embeddings().num_embeddings
+    start = prompt[: min(_DECODE_PROMPT, context // 2)]
+    new_tokens, repeats = (64, 5) if model.device.type == "cuda" else (16, 1)
+    return Figures(
+        nbytes=nbytes,
+        perplexity=perplexity(model, windows) if windows else None,
+        prompt_speed=prompt_speed(model, prompt, repeats=repeats),
+        decode_speed=decode_speed(model, start, new_tokens=min(new_tokens, context - len(start)), repeats=repeats),
+    )
+
+
+@torch.no_grad()
+def perplexity(model: Any, batches: Sequence[Batch]) -> float:
+    """Over every token but each window's first."""
+    total, count = 0.0, 0
+    for batch in batches:
+        ids = batch["input_ids"].to(model.device)
+        logits = model(ids, use_cache=False).logits[:, :-1].flatten(0, 1)
+        total += float(nn.functional.cross_entropy(logits.float(), ids[:, 1:].flatten(), reduction="sum"))
+        count += len(logits)
+    return float(torch.tensor(total / count, dtype=torch.float64).exp())  # math.exp raises where this gives inf.
+
+
+@torch.no_grad()
+def _layer_errors(model: Any, original: Any, batches: Sequence[Batch]) -> dict[str, float]:
+    layers = _packed_layers(model)
+    errors, norms = dict.fromkeys(layers, 0.0), dict.fromkeys(layers, 0.0)
+
+    def compare(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        errors[name] += float((layers[name](args[0]).float() - output).square().sum())
+        norms[name] += float(output.float().square().sum())
+
+    with contextlib.ExitStack() as hooks:
+        for name in layers:
+            hooks.enter_context(original.get_submodule(name).register_forward_hook(functools.partial(compare, name)))
+        for batch in batches:
+            original(**{key: tensor.to(original.device) for key, tensor in batch.items()})
+    return {name: math.sqrt(errors[name] / norm) for name, norm in norms.items() if norm}

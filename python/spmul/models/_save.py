@@ -1,0 +1,74 @@
+"""Writes a pruned model's folder."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from spmul.models._blocks import linear_layers
+from spmul.models._source import quietly
+from spmul.torch import sparsify
+
+_RECORD = "spmul.json"
+# Tokenizers, image processors and chat templates go along unchanged, and so does the licence.
+_COMPANIONS = (
+    "*token*.json",
+    "*vocab*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "*processor_config.json",
+    "chat_template.*",
+    "LICENSE*",
+    "NOTICE*",
+)
+
+
+def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None) -> None:
+    """Packs the named layers, and says so in the config. Other loaders would else take the weights as missing."""
+    others = [name for name in linear_layers(model) if name not in names]
+    sparsify(model, skip=others, quantize=eight_bit)
+    layout = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets": ["Linear"], "ignore": others}
+    note: dict[str, Any] = {"quant_method": "compressed-tensors", "sparsity_config": layout}
+    if eight_bit is not None:
+        numbers = {"num_bits": 8, "type": "float" if eight_bit.is_floating_point else "int", "symmetric": True}
+        scheme = {
+            "targets": ["Linear"],
+            "weights": {**numbers, "strategy": "channel", "dynamic": False},
+            "input_activations": {**numbers, "strategy": "token", "dynamic": True},
+        }
+        note |= {
+            "format": f"{numbers['type']}-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": scheme},
+            "ignore": others,
+        }
+    model.config.quantization_config = note
+
+
+def write(model: Any, folder: Path, source: Path, record: Mapping[str, object]) -> None:
+    """`record` says where the model came from and how it was pruned."""
+    try:
+        with quietly():
+            model.save_pretrained(folder)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"cannot write the model to {folder}: {error}") from None
+    for pattern in _COMPANIONS:
+        for path in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(path, folder / path.name)
+    (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+
+
+def recorded_original(folder: Path) -> str | None:
+    """The model that this one was pruned from, if it says."""
+    try:
+        original = json.loads((folder / _RECORD).read_bytes())["original"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    return original if isinstance(original, str) else None

@@ -1,0 +1,124 @@
+"""Finds a model's folder, and reads everything in it but the weights. No code from the folder is run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import transformers
+
+from spmul._errors import ArgumentError, Error, FormatError
+
+Source = str | os.PathLike[str]
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_READABLE_FORMATS = (None, "dense", "sparse-24-bitmask", "int-quantized", "float-quantized", "naive-quantized")
+
+
+def folder_of(model: Source) -> Path:
+    """The folder itself, or the local copy of a hub model, downloaded if need be."""
+    if not isinstance(model, str | os.PathLike):
+        raise ArgumentError(f"model is a {type(model).__name__}; expected a folder or the name of a hub model")
+    folder = Path(model)
+    if not folder.exists():
+        if not isinstance(model, str) or model.startswith(("/", ".")):
+            raise ArgumentError(f"model is {folder}, which does not exist; expected a folder or a hub name")
+        folder = _download(model)
+    if not (folder / "config.json").is_file():
+        raise ArgumentError(f"model is {model}; expected a folder that holds a config.json")
+    return folder
+
+
+def _download(name: str) -> Path:
+    def fetch(patterns: list[str]) -> Path:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+
+    try:
+        folder = fetch([*_SMALL_FILES, "model*.safetensors"])
+        return folder if has_safetensors(folder) else fetch(["pytorch_model*.bin"])
+    except Exception as error:  # The hub's client raises its own, its HTTP client's and built-in classes.
+        raise ArgumentError(f"model is {name!r}, which is neither a folder nor a hub model at hand: {error}") from error
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
+@contextlib.contextmanager
+def reading(what: str, folder: Path) -> Iterator[None]:
+    """Keeps transformers quiet, and turns the many classes that it raises for a bad file into one."""
+    try:
+        with quietly():
+            yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise FormatError(f"cannot read the {what} in {folder}: {error}") from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    log = transformers.utils.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+def read_config(folder: Path) -> Any:
+    """The config without its note on compression: the tensors themselves say how each layer is stored."""
+    with reading("config", folder):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        for key in ("quantization_config", "compression_config"):
+            _check_compression(vars(config).pop(key, None) or {}, folder)
+    return config
+
+
+def _check_compression(note: dict[str, Any], folder: Path) -> None:
+    method = note.get("quant_method", "compressed-tensors")
+    formats = note.get("format"), (note.get("sparsity_config") or {}).get("format")
+    unknown = [name for name in formats if name not in _READABLE_FORMATS]
+    if method != "compressed-tensors" or unknown or note.get("transform_config"):
+        kind = unknown[0] if unknown else method
+        raise FormatError(f"{folder} is compressed as {kind!r}; expected dense or 'sparse-24-bitmask' weights")
+
+
+def model_class(config: Any) -> Any:
+    """The class that the checkpoint was saved from, with its head."""
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    raise FormatError(f"the config's architectures are {config.architectures}; expected a model class of transformers")
+
+
+def is_language_model(model: Any) -> bool:
+    """Whether it predicts the next token."""
+    return bool(model.can_generate()) and not model.config.is_encoder_decoder and not takes_images(model)
+
+
+def takes_images(model: Any) -> bool:
+    return bool(model.main_input_name == "pixel_values")
+
+
+def read_tokenizer(folder: Path) -> Any:
+    with reading("tokenizer", folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # With its files missing, transformers makes a tokenizer that has only the special tokens.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
+        raise FormatError(f"{folder} has no tokenizer, and text needs one")
+    return tokenizer
+
+
+def read_image_processor(folder: Path) -> Any:
+    with reading("image processor", folder):
+        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
