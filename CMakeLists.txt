@@ -20,6 +20,7 @@ include(cmake/FindToolchains.cmake)
 include(cmake/Parts.cmake)
 
 add_subdirectory(src)
+add_subdirectory(compat/cusparselt)
 
 if(SPMUL_TESTS)
   enable_testing()

@@ -20,7 +20,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
 target_link_libraries(_native PRIVATE spmul::spmul spmul_warnings)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 
-add_custom_target(spmul_python DEPENDS _native)
+add_custom_target(spmul_python DEPENDS _native spmul_dropin)
 
 install(TARGETS _native LIBRARY DESTINATION spmul COMPONENT python EXCLUDE_FROM_ALL)
 # A wheel holds no links, so the library goes in once, under the name that the loader asks for.

@@ -1,0 +1,207 @@
+// The multiply and the search.
+#include <algorithm>
+#include <vector>
+
+#include "native.hpp"
+#include "operands.hpp"
+
+using namespace spmul::dropin;
+
+namespace {
+
+/// What the caller of a multiply or a search passes, beside the handle and the plan.
+struct Arguments {
+  const void *alpha, *a, *b, *beta, *c;
+  void* d;
+  cudaStream_t* streams;
+  std::int32_t stream_count;
+};
+
+float read_float(const void* address) {
+  float value = 0;
+  std::memcpy(&value, address, sizeof(value));
+  return value;
+}
+
+spmul_activation activation_of(const Epilogue& epilogue) {
+  spmul_activation activation = spmul_multiply_defaults().activation;
+  if (epilogue.gelu != 0) {
+    activation.kind = SPMUL_GELU_TANH;
+    activation.scale = epilogue.gelu_scaling;
+  } else if (epilogue.relu != 0) {
+    activation.kind = SPMUL_RELU;
+    activation.threshold = epilogue.relu_threshold;
+    activation.upper_bound = epilogue.relu_upper_bound;
+  }
+  return activation;
+}
+
+/// A product as spmul_linear takes it: with the weight on the right. So for a structured A, everything is transposed.
+class Linear {
+ public:
+  Linear(spmul_device device, const Matmul& matmul, const Arguments& given)
+      : device_(device), is_transposed_(matmul.a.is_structured) {
+    required(given.a, "a");
+    required(given.b, "b");
+    weight_ = packed_operand(matmul.weight(), is_transposed_ ? given.a : given.b, device);
+    x_ = is_transposed_ ? oriented(matmul.b, given.b) : oriented(matmul.a, given.a);
+    d_ = oriented(matmul.d, required(given.d, "d"));
+    const bool has_batches = weight_.batches > 1 || x_.batches > 1;
+    require(!has_batches || d_.batches > 1, "d has a BATCH_STRIDE of 0, so its batches would overwrite one another");
+
+    require(given.stream_count >= 0, "stream_count is ", given.stream_count, "; expected at least 0");
+    if (given.stream_count > 0) options_.stream = *required(given.streams, "streams");
+    options_.fast = 1;  // cuSPARSELt computes fp32 in TF32, and sums fp8 in the short accumulator.
+    options_.activation = activation_of(matmul.epilogue);
+    set_alpha(matmul, required(given.alpha, "alpha"));
+    set_beta(matmul, given.beta, given.c);
+    set_bias(matmul);
+  }
+
+  Linear(const Linear&) = delete;  // The options point into the object.
+  Linear& operator=(const Linear&) = delete;
+
+  void use(const spmul_plan& plan) {
+    plan_ = plan;
+    options_.plan = &plan_;
+  }
+
+  void run(const char* function) const {
+    if (is_logged(Topic::trace)) {
+      std::array<char, 1024> text{};
+      check(native().explain(&x_, &weight_, &d_, &options_, text.data(), text.size()));
+      log(Topic::trace, function, text.data());
+    }
+    check(native().linear(&x_, &weight_, &d_, &options_));
+  }
+
+  /// As many as have a configuration id.
+  [[nodiscard]] std::vector<spmul_plan> plans() const {
+    std::vector<spmul_plan> plans(config_id_count - first_plan_id);
+    std::size_t count = 0;
+    check(native().list_plans(&x_, &weight_, &d_, &options_, plans.data(), plans.size(), &count));
+    plans.resize(std::min(count, plans.size()));
+    return plans;
+  }
+
+  [[nodiscard]] spmul_plan fastest_plan() const {
+    spmul_plan best{};
+    check(native().tune(&x_, &weight_, &d_, &options_, &best, nullptr));
+    return best;
+  }
+
+  [[nodiscard]] bool accumulates_in_place() const { return options_.c != nullptr && c_.data == d_.data; }
+
+ private:
+  [[nodiscard]] spmul_dense oriented(const Matrix& matrix, const void* data) const {
+    return dense_operand(is_transposed_ ? matrix.transposed() : matrix, data, device_);
+  }
+
+  /// A column with a value for each of `rows` rows of D.
+  static Matrix column(std::int64_t rows, spmul_type type) {
+    return {.rows = rows, .cols = 1, .ld = rows, .type = static_cast<std::int16_t>(type)};
+  }
+
+  /// Keeps `operand` in `storage`, unless it has no data.
+  static const spmul_dense* keep(spmul_dense& storage, const spmul_dense& operand) {
+    storage = operand;
+    return operand.data == nullptr ? nullptr : &storage;
+  }
+
+  [[nodiscard]] spmul_dense floats(const void* data, std::int64_t count) const {
+    return oriented(column(count, SPMUL_FP32), data);
+  }
+
+  void set_alpha(const Matmul& matmul, const void* alpha) {
+    const Epilogue& epilogue = matmul.epilogue;
+    if (epilogue.alpha_is_vector != 0) {
+      (is_transposed_ ? options_.col_scale : options_.row_scale) = keep(row_scale_, floats(alpha, matmul.d.rows));
+      return;
+    }
+    options_.alpha = read_float(alpha);
+    options_.row_scale = keep(row_scale_, floats(epilogue.scales[scaled_a], 1));
+    options_.col_scale = keep(col_scale_, floats(epilogue.scales[scaled_b], 1));
+  }
+
+  void set_beta(const Matmul& matmul, const void* beta, const void* c) {
+    const Epilogue& epilogue = matmul.epilogue;
+    if (beta == nullptr && epilogue.alpha_is_vector != 0 && epilogue.beta_is_vector == 0) return;
+    required(beta, "beta");
+    const bool is_vector = epilogue.beta_is_vector != 0;
+    options_.beta = is_vector ? 1 : read_float(beta);
+    if (options_.beta == 0) return;
+    options_.beta_scale =
+        keep(beta_scale_, is_vector ? floats(beta, matmul.d.rows) : floats(epilogue.scales[scaled_c], 1));
+    options_.c = keep(c_, oriented(matmul.c, required(c, "c")));
+  }
+
+  void set_bias(const Matmul& matmul) {
+    const bool is_integer = matmul.c.type == SPMUL_INT8 || matmul.c.type == SPMUL_INT32;
+    Matrix bias = column(matmul.d.rows, is_integer ? spmul_type{SPMUL_FP32} : matmul.c.type);
+    bias.batches = matmul.d.batches;
+    bias.batch_stride = matmul.epilogue.bias_stride;
+    options_.bias = keep(bias_, oriented(bias, matmul.epilogue.bias));
+  }
+
+  spmul_device device_;
+  bool is_transposed_;
+  spmul_packed weight_{};
+  spmul_dense x_{}, d_{}, c_{}, bias_{}, row_scale_{}, col_scale_{}, beta_scale_{};
+  spmul_plan plan_{};
+  spmul_multiply_options options_ = spmul_multiply_defaults();
+};
+
+/// An id past the end of the list means the default, as the ids before its start do.
+void use_config(Linear& linear, std::int32_t id) {
+  if (id < first_plan_id) return;
+  const std::vector<spmul_plan> plans = linear.plans();
+  if (const std::size_t index = id - first_plan_id; index < plans.size()) linear.use(plans[index]);
+}
+
+/// The list starts with the default, whose id of 0 spares later calls the listing.
+std::int32_t config_id_of(const spmul_plan& plan, const std::vector<spmul_plan>& plans) {
+  const auto found = std::ranges::find_if(
+      plans, [&](const spmul_plan& other) { return std::ranges::equal(other.opaque, plan.opaque); });
+  if (found == plans.begin() || found == plans.end()) return 0;
+  return first_plan_id + static_cast<std::int32_t>(found - plans.begin());
+}
+
+/// Leaves the memory alone if the selection has since been destroyed or replaced.
+void report_to_selection(const Plan& plan) {
+  std::optional<Selection> selection = try_load<Selection>(plan.selection);
+  if (!selection || selection->serial != plan.selection_serial) return;
+  selection->config_id = plan.config_id;
+  store(*selection, plan.selection);
+}
+
+}  // namespace
+
+cusparseStatus_t cusparseLtMatmul(const cusparseLtHandle_t* handle, const cusparseLtMatmulPlan_t* plan,
+                                  const void* alpha, const void* a, const void* b, const void* beta, const void* c,
+                                  void* d, void* /*workspace*/, cudaStream_t* streams, int32_t stream_count) {
+  return guarded(__func__, [&] {
+    const spmul_device device = load<Handle>(handle, "handle").device;
+    const auto record = load<Plan>(plan, "plan");
+    Linear linear(device, record.matmul, {alpha, a, b, beta, c, d, streams, stream_count});
+    record.searched ? linear.use(*record.searched) : use_config(linear, record.config_id);
+    linear.run("cusparseLtMatmul");
+  });
+}
+
+cusparseStatus_t cusparseLtMatmulSearch(const cusparseLtHandle_t* handle, cusparseLtMatmulPlan_t* plan,
+                                        const void* alpha, const void* a, const void* b, const void* beta,
+                                        const void* c, void* d, void* /*workspace*/, cudaStream_t* streams,
+                                        int32_t stream_count) {
+  return guarded(__func__, [&] {
+    const spmul_device device = load<Handle>(handle, "handle").device;
+    auto record = load<Plan>(plan, "plan");
+    Linear linear(device, record.matmul, {alpha, a, b, beta, c, d, streams, stream_count});
+    const spmul_plan fastest = linear.fastest_plan();
+    record.searched = fastest;
+    record.config_id = config_id_of(fastest, linear.plans());
+    store(record, plan);
+    report_to_selection(record);
+    linear.use(fastest);
+    if (!linear.accumulates_in_place()) linear.run("cusparseLtMatmulSearch");
+  });
+}
