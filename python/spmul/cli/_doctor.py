@@ -16,6 +16,7 @@ from spmul._extras import install_command, is_installed
 from spmul._machine import build_info, gpu_info
 from spmul.cli._options import describe_device
 from spmul.cli._terminal import results, size_text
+from spmul.compat._dropin import describe_choice
 
 _PACKAGES = {
     "torch": "GPU memory, spmul.torch and spmul bench",
@@ -49,6 +50,7 @@ def _hardware() -> Iterator[tuple[str, str]]:
             continue
         capability = f"compute capability {gpu.compute_capability / 10}"
         yield f"cuda:{index}", f"{gpu.name}, {capability}, {gpu.multiprocessors} SMs, {size_text(gpu.memory_bytes)}"
+    yield "cuSPARSELt", describe_choice()
 
 
 def _packages() -> Iterator[tuple[str, str]]:

@@ -1,0 +1,1 @@
+"""Interfaces that existing programs were written for, on spmul: `spmm` and `cusparselt`."""
