@@ -16,7 +16,7 @@ constexpr bool is_weight_type(Type type) {
 
 /// Calls `function.template operator()<T>()` with the C++ type of a weight's elements.
 template <class Function>
-decltype(auto) visit_weight_type(Type type, Function&& function) {
+constexpr decltype(auto) visit_weight_type(Type type, Function&& function) {
   switch (type) {
     case Type::int8: return function.template operator()<std::int8_t>();
     case Type::fp8_e4m3: return function.template operator()<Fp8E4M3>();

@@ -45,16 +45,19 @@ struct Epilogue {
   }
 
   template <class Real>
+  [[nodiscard]] SPMUL_HOST_DEVICE Real c_term(std::int64_t batch, std::int64_t token, std::int64_t feature) const {
+    const Real scale = beta_scale.is_present() ? beta * beta_scale.load<Real>(batch, token, feature) : beta;
+    return scale != 0 ? scale * c.load<Real>(batch, token, feature) : 0;
+  }
+
+  template <class Real>
   [[nodiscard]] SPMUL_HOST_DEVICE Real apply(Real sum, std::int64_t batch, std::int64_t token,
                                              std::int64_t feature) const {
     Real scale = alpha;
     if (feature_scale.is_present()) scale *= feature_scale.load<Real>(batch, 0, feature);
     if (token_scale.is_present()) scale *= token_scale.load<Real>(batch, token, 0);
     Real value = scale * sum;
-    if (c.is_present()) {
-      const Real c_scale = beta_scale.is_present() ? beta * beta_scale.load<Real>(batch, token, feature) : beta;
-      if (c_scale != 0) value += c_scale * c.load<Real>(batch, token, feature);
-    }
+    if (c.is_present()) value += c_term<Real>(batch, token, feature);
     if (bias.is_present()) value += bias.load<Real>(batch, token, feature);
     return activate(activation, value);
   }

@@ -1,0 +1,44 @@
+// The traversal of the kernels that rearrange a weight: a thread for each cell of a batch of grids.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/runtime.hpp"
+
+namespace spmul::cuda {
+
+struct Cells {
+  /// A block takes 32 rows, which is what it needs to fill whole sectors of metadata.
+  static constexpr int block_rows = 32, block_cols = 8;
+
+  std::int64_t batches, rows, cols;
+
+  /// Calls visit(batch, row, col) for this thread's cells.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+    const std::int64_t col = std::int64_t{blockIdx.x} * block_cols + threadIdx.x;
+    if (col >= cols) return;
+#pragma unroll 1
+    for (std::int64_t batch = blockIdx.z; batch < batches; batch += gridDim.z) {
+#pragma unroll 1
+      for (std::int64_t row = blockIdx.y * block_rows + threadIdx.y; row < rows; row += gridDim.y * block_rows) {
+        visit(batch, row, col);
+      }
+    }
+  }
+
+  /// The kernel's first argument is the cells.
+  template <class... Parameters, class... Arguments>
+  void launch(Queue queue, void (*kernel)(Cells, Parameters...), const Arguments&... arguments) const {
+    if (rows == 0 || cols == 0) return;
+    constexpr std::int64_t most = 65535;  // Along a grid's second and third axes.
+    const cudaLaunchConfig_t config{
+        .gridDim =
+            dim3(ceil_div(cols, block_cols), std::min(ceil_div(rows, block_rows), most), std::min(batches, most)),
+        .blockDim = dim3(block_cols, block_rows),
+        .stream = stream_of(queue)};
+    check(cudaLaunchKernelEx(&config, kernel, *this, arguments...), "launching a kernel on a weight");
+  }
+};
+
+}  // namespace spmul::cuda

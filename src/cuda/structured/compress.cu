@@ -1,0 +1,103 @@
+// Checking a weight's pattern, compressing it and expanding it again.
+#include "cuda/structured/kernels.hpp"
+#include "cuda/structured/strip.cuh"
+
+namespace spmul::cuda {
+namespace {
+
+template <class T, int Size>
+__device__ __forceinline__ void report_bad_group(const Strip<T, Size>& strip, const View& weight, std::int64_t batch,
+                                                 std::int64_t row, std::int64_t index, PatternStatus status) {
+  int first = -1;
+#pragma unroll
+  for (int group = strip.groups - 1; group >= 0; --group) {
+    if (has_too_many<Size>(nonzero_mask(strip.values[group]))) first = group;
+  }
+  if (first < 0) return;
+  // In a dense weight every thread gets here, and looking first spares most of them the atomic.
+  if (status.is_bad != nullptr && __ldcg(status.is_bad) == 0) atomicExch(status.is_bad, 1);
+  // As an unsigned number, no_bad_group is the largest.
+  auto* lowest = reinterpret_cast<unsigned long long*>(status.first_group);
+  const unsigned long long position = (batch * weight.rows + row) * weight.cols + index * strip.cols + first * Size;
+  if (lowest != nullptr && position < __ldcg(lowest)) atomicMin(lowest, position);
+}
+
+template <class T, int Size>
+__global__ void check_strips(const Cells cells, const View weight, const PatternStatus status) {
+  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+    report_bad_group(Strip<T, Size>::load(weight, batch, row, index), weight, batch, row, index, status);
+  });
+}
+
+/// The cells cover the metadata's padding too, where a strip of zeros gives the padding's nibbles.
+template <class T, int Size>
+__global__ void compress_strips(const Cells cells, const View weight, const PackedView packed,
+                                const PatternStatus status, const std::int64_t* veto) {
+  using Dense = Strip<T, Size>;
+  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+    const bool is_vetoed = veto != nullptr && *veto != no_bad_group;
+    const Dense strip = Dense::load(weight, batch, row, index);
+    if (is_vetoed) return;
+    if (veto == nullptr) report_bad_group(strip, weight, batch, row, index, status);
+
+    typename Dense::Kept kept;
+    std::uint32_t nibbles = 0;
+#pragma unroll
+    for (int group = 0; group < Dense::groups; ++group) {
+      const T(&values)[Size] = strip.values[group];
+      const std::uint32_t nibble = nibble_of<Size>(nonzero_mask(values));
+      nibbles |= nibble << 4 * group;
+#pragma unroll
+      for (int slot = 0; slot < Size / 2; ++slot) {
+        const int position = kept_position(Size == 2 ? Pattern::one_of_two : Pattern::two_of_four, nibble, slot);
+        // Selecting, where an index would put the strip in local memory.
+        BitsOf<T> bits = 0;
+#pragma unroll
+        for (int i = 0; i < Size; ++i) bits = i == position ? bit_cast<BitsOf<T>>(values[i]) : bits;
+        kept.values[group][slot] = bit_cast<T>(bits);
+      }
+    }
+    Dense::nibbles_in(packed, batch, row, index) = nibbles;
+    if (row < weight.rows && index * Dense::cols < weight.cols) Dense::kept_in(packed, batch, row, index) = kept;
+  });
+}
+
+template <class T, int Size>
+__global__ void expand_strips(const Cells cells, const PackedView packed, const View weight) {
+  using Dense = Strip<T, Size>;
+  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+    const typename Dense::Kept kept = Dense::kept_in(packed, batch, row, index);
+    const std::uint32_t nibbles = Dense::nibbles_in(packed, batch, row, index);
+    Dense strip;
+#pragma unroll
+    for (int group = 0; group < Dense::groups; ++group) {
+      expand_group(kept.values[group], nibbles >> 4 * group & 0xF, strip.values[group]);
+    }
+    strip.store(weight, batch, row, index);
+  });
+}
+
+}  // namespace
+
+void launch_check(Queue queue, const View& weight, Pattern pattern, PatternStatus status) {
+  visit_group(weight.type, pattern, [&]<class T, int Size>() {
+    Strip<T, Size>::cells_of(weight).launch(queue, check_strips<T, Size>, weight, status);
+  });
+}
+
+void launch_compress(Queue queue, const View& weight, const PackedView& packed, PatternStatus status,
+                     const std::int64_t* veto) {
+  visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
+    const Cells cells{weight.batches, packed.row_blocks() * metadata::block_rows,
+                      packed.col_blocks() * metadata::block_groups / Strip<T, Size>::groups};
+    cells.launch(queue, compress_strips<T, Size>, weight, packed, status, veto);
+  });
+}
+
+void launch_expand(Queue queue, const PackedView& packed, const View& weight) {
+  visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
+    Strip<T, Size>::cells_of(weight).launch(queue, expand_strips<T, Size>, packed, weight);
+  });
+}
+
+}  // namespace spmul::cuda

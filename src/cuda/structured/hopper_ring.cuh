@@ -1,0 +1,74 @@
+// The ring of stages between a Hopper kernel's producer and its consumers, and a block's place in its cluster.
+#pragma once
+
+#include "cuda/ptx/sync.cuh"
+#include "cuda/structured/epilogue.cuh"
+#include "cuda/structured/hopper_job.hpp"
+
+namespace spmul::cuda {
+
+/// Ranks run along the features, then the tokens, then k. Blocks with the same share of k feed one another.
+struct ClusterPlace {
+  int feature, token, part;
+  int first_peer;  ///< The lowest rank with this share of k.
+  int cluster;     ///< Which of the grid's clusters this is.
+
+  __device__ __forceinline__ explicit ClusterPlace(const HopperJob& launch) {
+    const unsigned tiles = launch.cluster_tiles(), size = tiles * launch.config.split;
+    const unsigned rank = blockIdx.x % size;
+    cluster = blockIdx.x / size;
+    part = rank / tiles;
+    first_peer = part * tiles;
+    feature = rank & (launch.config.cluster_features - 1);  // It is 1 or 2.
+    token = (rank - first_peer) >> (launch.config.cluster_features - 1);
+  }
+
+  template <HopperTile Tile>
+  [[nodiscard]] __device__ __forceinline__ Origin origin(const HopperJob& launch, int step) const {
+    const Origin first = launch.schedule.origin(step);
+    return {first.batch, first.feature + feature * Tile.features, first.token + token * Tile.tokens};
+  }
+};
+
+template <HopperTile Tile>
+struct alignas(1024) SharedHeader {
+  ptx::Barrier full[HopperTile::most_stages], empty[HopperTile::most_stages];
+  ptx::Barrier terms_full, terms_empty;
+  Terms<Tile.features, Tile.tokens> terms;
+
+  /// One warp calls this. A stage is free once every consumer warp that its loads reach has let go of it.
+  __device__ __forceinline__ void init_ring(const HopperJob& launch) {
+    static_assert(sizeof(SharedHeader) == Tile.header_bytes());
+    if (const int stage = threadIdx.x % 32; stage < launch.config.stages) {
+      full[stage].init(1);
+      empty[stage].init(4 * Tile.consumers() * launch.cluster_tiles());
+    }
+    ptx::fence_barrier_init();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t* stages() {
+    return reinterpret_cast<std::uint32_t*>(this + 1);
+  }
+};
+
+/// A kernel with no static shared memory gets its dynamic memory at a multiple of 1024 bytes, as the swizzle needs.
+template <HopperTile Tile>
+__device__ __forceinline__ SharedHeader<Tile>& shared_header() {
+  extern __shared__ __align__(1024) std::byte hopper_shared[];
+  return *reinterpret_cast<SharedHeader<Tile>*>(hopper_shared);
+}
+
+/// A position in the ring.
+struct Cursor {
+  int stage = 0;
+  std::uint32_t lap = 0;  ///< Its parity.
+
+  __device__ __forceinline__ void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+}  // namespace spmul::cuda

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+
+#include "cuda/structured/kernels.hpp"
+
+namespace spmul::cuda {
+
+struct Grid {
+  int blocks, threads, shared_bytes;
+  int cluster = 1;
+};
+
+/// Lifts a kernel's default limit of 48 KB of shared memory, once for each GPU.
+template <auto Kernel>
+void allow_all_shared_memory(int device, const Card& card) {
+  static std::atomic<std::uint64_t> done{0};
+  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
+  if ((done.load() & bit) != 0) return;
+  check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes_per_block),
+        "loading a kernel");
+  done |= bit;
+}
+
+/// The kernel must call ptx::wait_for_previous_kernel before it touches global memory.
+template <auto Kernel, class... Arguments>
+void launch_overlapped(Queue queue, const Card& card, Grid grid, const Arguments&... arguments) {
+  allow_all_shared_memory<Kernel>(queue.device.index, card);
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = stream_of(queue),
+                                  .attrs = attributes,
+                                  .numAttrs = card.compute_capability < 90 ? 0U : (grid.cluster > 1 ? 2U : 1U)};
+  check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a 2:4 multiply");
+}
+
+/// Calls function.template operator()<Tile>() with the tile of `Tiles` that a configuration names.
+template <const auto& Tiles, class Function>
+void visit_tile(const Config& config, Function function) {
+  const std::size_t index = find_tile(Tiles, config) - Tiles.data();
+  [&]<std::size_t... I>(std::index_sequence<I...>) {
+    ((I == index ? function.template operator()<I>() : void()), ...);
+  }(std::make_index_sequence<Tiles.size()>{});
+}
+
+}  // namespace spmul::cuda

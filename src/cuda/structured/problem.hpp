@@ -1,0 +1,71 @@
+// What a kernel choice depends on. Plain data, so that choices can be tested without a GPU.
+#pragma once
+
+#include <array>
+
+#include "cuda/card.hpp"
+#include "cuda/structured/job.hpp"
+#include "cuda/structured/tiles.hpp"
+
+namespace spmul::cuda {
+
+struct Hardware : Card {
+  /// By cluster size, for blocks that fill a multiprocessor. A cluster cannot span two of the card's groups of
+  /// multiprocessors, so large ones leave some idle. All 0 on a card without the Hopper kernels.
+  std::array<int, max_cluster + 1> resident_clusters{};
+
+  [[nodiscard]] bool is_hopper() const { return compute_capability == 90; }
+
+  /// The shared memory that each of `blocks` on one multiprocessor can have. The driver takes 1 KB a block.
+  [[nodiscard]] int shared_bytes_for(int blocks) const {
+    return std::min(shared_bytes_per_multiprocessor / blocks - 1024, shared_bytes_per_block);
+  }
+  [[nodiscard]] int blocks_that_fit(int shared_bytes) const {
+    return shared_bytes_per_multiprocessor / (shared_bytes + 1024);
+  }
+};
+
+struct Problem {
+  enum class Input : std::uint8_t { k_contiguous, tokens_contiguous, irregular };
+
+  Type type{};
+  std::int64_t batches = 1, weights = 1, features = 0, tokens = 0, slices = 0;
+  int out_bytes = 0;
+  Input input = Input::k_contiguous;
+  bool needs_cuda_cores = false;
+  bool promotes = false;
+  bool stores_through_tma = false;
+  Kernel asked = Kernel::automatic;
+
+  static Problem of(const Product& product, Kernel asked) {
+    const PackedView& weight = product.weight;
+    Input input = Input::irregular;
+    if (tma_can_address(product.x)) {
+      input = Input::k_contiguous;
+    } else if (size_of(weight.type) == 2 && tma_can_address(product.x.transposed())) {
+      input = Input::tokens_contiguous;
+    }
+    return {.type = weight.type,
+            .batches = product.batches(),
+            .weights = weight.batches,
+            .features = product.features(),
+            .tokens = product.tokens(),
+            .slices = slices_of(weight),
+            .out_bytes = size_of(product.out.type),
+            .input = input,
+            .needs_cuda_cores = weight.type == Type::fp32 && !(product.fast && weight.pattern == Pattern::one_of_two),
+            .promotes = Traits(product).promotes,
+            .stores_through_tma = can_store_through_tma(product),
+            .asked = asked};
+  }
+
+  /// How many clusters of a configuration's tiles cover the output.
+  [[nodiscard]] std::int64_t steps(const Config& config) const {
+    return batches * ceil_div(features, std::int64_t{config.tile_features} * config.cluster_features) *
+           ceil_div(tokens, std::int64_t{config.tile_tokens} * config.cluster_tokens);
+  }
+
+  bool operator==(const Problem&) const = default;
+};
+
+}  // namespace spmul::cuda
