@@ -13,3 +13,4 @@ function(spmul_add_test name)
 endfunction()
 
 add_subdirectory(cpu)
+add_subdirectory(structured)

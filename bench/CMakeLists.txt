@@ -1,0 +1,2 @@
+add_executable(time_configs EXCLUDE_FROM_ALL time_configs.cpp)
+target_link_libraries(time_configs PRIVATE spmul_internals)
