@@ -1,14 +1,15 @@
 #include "cpu/backend.hpp"
 
 #include "cpu/instruction_set.hpp"
-#include "reference/structured.hpp"
+#include "cpu/multiply.hpp"
+#include "cpu/weights.hpp"
 
 namespace spmul::cpu {
 namespace {
 
 class Backend final : public StructuredBackend {
   void prune(Queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method) const override {
-    reference::prune(weight, pruned, pattern, method);
+    cpu::prune(weight, pruned, pattern, method);
   }
 
   void check_async(Queue queue, const View& weight, Pattern pattern, PatternStatus status) const override {
@@ -19,27 +20,27 @@ class Backend final : public StructuredBackend {
 
   void compress_async(Queue queue, const View& weight, const PackedView& packed, PatternStatus status) const override {
     check_async(queue, weight, packed.pattern, status);
-    reference::compress(weight, packed);
+    cpu::compress(weight, packed);
   }
 
-  void to_dense(Queue, const PackedView& packed, const View& weight) const override {
-    reference::to_dense(packed, weight);
-  }
+  void to_dense(Queue, const PackedView& packed, const View& weight) const override { cpu::to_dense(packed, weight); }
 
   [[nodiscard]] std::int64_t check(Queue, const View& weight, Pattern pattern) const override {
-    return reference::first_bad_group(weight, pattern);
+    return cpu::first_bad_group(weight, pattern);
   }
 
   [[nodiscard]] std::int64_t compress(Queue queue, const View& weight, const PackedView& packed) const override {
     const std::int64_t first = check(queue, weight, packed.pattern);
-    if (first == no_bad_group) reference::compress(weight, packed);
+    if (first == no_bad_group) cpu::compress(weight, packed);
     return first;
   }
 
-  void multiply(Queue, const Product& product, const Request&) const override { cpu::multiply(product); }
+  void multiply(Queue, const Product& product, const Request&) const override {
+    cpu::multiply(product, choose_kernel(product));
+  }
 
-  [[nodiscard]] std::string explain(Queue, const Product&, const Request&) const override {
-    return "cpu: portable panels";
+  [[nodiscard]] std::string explain(Queue, const Product& product, const Request&) const override {
+    return cpu::explain(product);
   }
 };
 

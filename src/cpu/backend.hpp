@@ -6,8 +6,6 @@ namespace spmul::cpu {
 
 const StructuredBackend& structured_backend();
 
-void multiply(const Product& product);
-
 /// The name of the instruction set whose kernels run.
 const char* instruction_set_name();
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 namespace spmul::cpu {
@@ -65,11 +66,11 @@ bool was_forked_before_loading() {
   if (file == nullptr) return false;
   const bool is_read = std::fread(text.data(), 1, text.size() - 1, file) > 0;
   std::fclose(file);
-  const char* name_end = is_read ? std::strrchr(text.data(), ')') : nullptr;
-  constexpr unsigned forked_without_exec = 0x40;  // PF_FORKNOEXEC, in the seventh field after the name.
-  unsigned flags = 0;
-  return name_end != nullptr && std::sscanf(name_end, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
-         (flags & forked_without_exec) != 0;
+  // The flags are the seventh field after the name, which is in brackets and may hold anything.
+  const char* field = is_read ? std::strrchr(text.data(), ')') : nullptr;
+  for (int i = 0; i < 7 && field != nullptr; ++i) field = std::strchr(field + 1, ' ');
+  constexpr unsigned long forked_without_exec = 0x40;  // PF_FORKNOEXEC
+  return field != nullptr && (std::strtoul(field, nullptr, 10) & forked_without_exec) != 0;
 }
 
 Deputy deputy;
