@@ -21,6 +21,7 @@ include(cmake/Parts.cmake)
 
 add_subdirectory(src)
 add_subdirectory(compat/cusparselt)
+include(cmake/Install.cmake)
 
 if(SPMUL_TESTS)
   enable_testing()

@@ -16,7 +16,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
             $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
 
-.PHONY: help demo package test gpu-check lint format clean
+.PHONY: help demo package test install-check asan tsan surface gpu-check lint format clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -32,7 +32,7 @@ $(BIN)/ruff: $(BIN)/ninja pyproject.toml
 
 # PyTorch is a large download, and the demo needs it only for a GPU's memory.
 demo: $(BIN)/ninja ## Prune, compress and multiply a real model's layers
-	$(call install,$(BIN)/python,build/release) '.[hub]' $(if $(GPUS),'torch>=2.11')
+	$(call install,$(BIN)/python,build/release) '.$(if $(GPUS),[torch])'
 	$(BIN)/spmul demo
 
 package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests use
@@ -41,7 +41,36 @@ package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests
 test: package ## Run every test; those that need a missing GPU are reported as skipped
 	$(BIN)/cmake --build build/release
 	$(BIN)/ctest --test-dir build/release --parallel $(JOBS) --progress --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest tests/python tests/install/test_library.py
+
+install-check: package ## Install in every supported way, outside the checkout, and run the result
+	$(BIN)/cmake --build build/release
+	$(BIN)/python -m pytest --verbose tests/install
+
+# $(call sanitized_tests,flags,defines), in the target's own build folder.
+define sanitized_tests
+	$(call install,$(BIN)/python,build/$@,SPMUL_TESTS=ON SPMUL_CUDA=OFF $(2)) -Cinstall.strip=false \
+	  $(foreach language,C CXX,'-Ccmake.define.CMAKE_$(language)_FLAGS=$(1) -g1 -fno-omit-frame-pointer') \
+	  '-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1' --no-deps --upgrade --target build/$@/site .
+	$(BIN)/cmake --build build/$@
+	$(BIN)/ctest --test-dir build/$@ --parallel $(JOBS) --progress --output-on-failure --no-tests=error
+endef
+runtime = $(shell $(CXX) -print-file-name=$(1).so)
+
+# Python is not instrumented, so the runtime is preloaded, and the interpreter's own leaks are not looked for.
+asan: export ASAN_OPTIONS := allocator_may_return_null=1
+asan: package ## Run the CPU tests under AddressSanitizer and UBSan
+	$(call sanitized_tests,-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+	ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 LD_PRELOAD='$(call runtime,libasan) $(call runtime,libstdc++)' \
+	  PYTHONPATH=$(CURDIR)/build/asan/site $(BIN)/python -m pytest --capture=sys -m 'not gpu and not unsanitized'
+
+# ThreadSanitizer cannot see the OpenMP runtime's barriers, so this build has only the callers' threads.
+tsan: export TSAN_OPTIONS := allocator_may_return_null=1
+tsan: $(BIN)/ninja ## Run the C++ tests, with their concurrent callers, under ThreadSanitizer
+	$(call sanitized_tests,-fsanitize=thread,SPMUL_OPENMP=OFF)
+
+surface: package ## Record the public surface, after adding to it
+	$(BIN)/python tests/python/surface.py
 
 # The first Python that has what the check needs. Nothing is downloaded, and nothing is installed outside build/.
 GPU_PYTHON = $(or $(shell for python in $(PYTHON) $(BIN)/python; do \

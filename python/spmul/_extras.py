@@ -9,9 +9,8 @@ from spmul._errors import MissingExtraError
 _EXTRAS = {
     "PIL": "models",
     "datasets": "models",
-    "huggingface_hub": "hub",
     "matplotlib": "bench",
-    "safetensors": "files",
+    "safetensors": "models",
     "scipy": "scipy",
     "torch": "torch",
     "transformers": "models",
@@ -26,7 +25,7 @@ def is_installed(package: str) -> bool:
 def install_command(package: str) -> str:
     if package == "cupy":
         return "pip install cupy-cuda13x (or cupy-cuda12x)"
-    return f"pip install 'spmul[{_EXTRAS[package]}]'"
+    return f"pip install 'spmul[{_EXTRAS[package]}]'" if package in _EXTRAS else f"pip install {package}"
 
 
 def require(module: str, purpose: str) -> Any:

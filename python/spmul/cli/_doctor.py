@@ -22,7 +22,6 @@ _PACKAGES = {
     "torch": "GPU memory, spmul.torch and spmul bench",
     "cupy": "GPU memory without PyTorch",
     "scipy": "general sparse matrices",
-    "huggingface_hub": "models by name",
     "transformers": "spmul prune, eval and generate",
     "matplotlib": "spmul bench --plot",
 }
