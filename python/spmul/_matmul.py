@@ -6,6 +6,7 @@ from spmul import _native
 from spmul._arrays import Array
 from spmul._errors import ArgumentError, DTypeError, GradientError
 from spmul._general.product import multiply
+from spmul._operand import SparseOperand
 from spmul._plan import Plan
 from spmul._settings import Activation, settings
 from spmul._weights import Sparse24
@@ -71,3 +72,6 @@ def matmul(
     if plan is not None or kernel is not None:
         raise ArgumentError("plan and kernel choose among the 2:4 kernels, but neither a nor b is a Sparse24")
     return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes)
+
+
+SparseOperand._matmul = matmul

@@ -1,6 +1,7 @@
 """What every sparse object shares."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 
 class SparseOperand:
@@ -11,12 +12,11 @@ class SparseOperand:
     # NumPy and CuPy then leave `array @ sparse` to __rmatmul__.
     __array_ufunc__ = None
 
-    def __matmul__(self, other: Any) -> Any:
-        import spmul  # matmul knows every kind of operand, so it is defined after them.
+    # matmul knows every kind of operand, so it is defined after them, and puts itself here.
+    _matmul: ClassVar[Callable[..., Any]]
 
-        return spmul.matmul(self, other)
+    def __matmul__(self, other: Any) -> Any:
+        return SparseOperand._matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        import spmul
-
-        return spmul.matmul(other, self)
+        return SparseOperand._matmul(other, self)

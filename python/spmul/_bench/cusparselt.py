@@ -75,7 +75,10 @@ def products(
         return {}
     columns = _as_columns(x)
     choice = _searched_choice((rows, x.shape[1]), columns.shape[1], x.dtype, out_dtype) if searches else {}
-    call = functools.partial(torch._cslt_sparse_mm, dense_B=columns, out_dtype=out_dtype, **choice)
+
+    def call(packed: torch.Tensor) -> torch.Tensor:
+        return torch._cslt_sparse_mm(packed, columns, out_dtype=out_dtype, **choice)
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
