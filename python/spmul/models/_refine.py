@@ -16,25 +16,18 @@ Example = tuple[Call, Tensor, Tensor]
 # Adam's first step moves a weight's contribution by this fraction of a typical weight's.
 _LEARNING_RATE = 0.02
 _WARM_UP_STEPS = 4
-_CHANNEL = 0.0
 
 
-def _channel_weights(examples: Sequence[Example]) -> Tensor:
-    """A few channels are hundreds of times larger than the rest, and would otherwise be all that counts."""
-    rows = max((target for *_, target in examples), key=torch.numel).flatten(0, -2)
-    variance = nn.functional.normalize(rows, dim=-1).var(0, correction=0)
-    return (variance + 0.1 * variance.median() + 1e-12) ** -_CHANNEL
-
-
-def _loss(output: Tensor, target: Tensor, channels: Tensor) -> Tensor:
+def _loss(block: nn.Module, example: Example, weights: dict[str, Tensor] | None = None) -> Tensor:
     """Each token's squared error over its target's square: the next norm makes all tokens count alike."""
-    return (((output - target).square() @ channels) / (target.square() @ channels + 1e-20)).mean()
+    call, hidden, target = example
+    error = call.run(block, hidden, weights) - target
+    return (error.square().sum(-1) / (target.square().sum(-1) + 1e-20)).mean()
 
 
 def distance(block: nn.Module, examples: Sequence[Example]) -> float:
     """How far the block's outputs are from their targets."""
-    channels = _channel_weights(examples)
-    return sum(float(_loss(call.run(block, hidden), target, channels)) for call, hidden, target in examples)
+    return sum(float(_loss(block, example)) for example in examples)
 
 
 def refine(block: nn.Module, inputs: Mapping[str, Inputs], examples: Sequence[Example], epochs: int) -> None:
@@ -42,7 +35,6 @@ def refine(block: nn.Module, inputs: Mapping[str, Inputs], examples: Sequence[Ex
     units = _step_units(block, inputs)
     start = {name: block.get_parameter(name).detach() for name in units}
     moves = {name: torch.zeros_like(value, requires_grad=True) for name, value in start.items()}
-    channels = _channel_weights(examples)
 
     def moved() -> dict[str, Tensor]:
         return {name: torch.addcmul(start[name], units[name], moves[name]) for name in units}
@@ -53,9 +45,8 @@ def refine(block: nn.Module, inputs: Mapping[str, Inputs], examples: Sequence[Ex
     order = torch.cat([torch.randperm(len(examples), generator=shuffle) for _ in range(epochs)])
     for step, index in enumerate(order.tolist()):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - step / steps)
-        call, hidden, target = examples[index]
         with torch.enable_grad():
-            _loss(call.run(block, hidden, moved()), target, channels).backward()
+            _loss(block, examples[index], moved()).backward()
         optimizer.step()
         optimizer.zero_grad()
     if all(move.isfinite().all() for move in moves.values()):
