@@ -1,6 +1,7 @@
 """Finds a checkpoint by its path or by its name on Hugging Face."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from spmul._errors import ArgumentError, Error
@@ -11,8 +12,8 @@ class OfflineError(Error, ConnectionError):
     """The hub cannot be reached, and the model is not in its cache."""
 
 
-def find_checkpoint(model: str) -> Path:
-    """The file or folder that `model` names. A model on the hub is downloaded first: its weights and its config."""
+def find_checkpoint(model: str, files: Sequence[str] = ("config.json", "model*.safetensors*")) -> Path:
+    """The file or folder that `model` names. A model on the hub is downloaded first, as far as `files` says."""
     path = Path(model).expanduser()
     if path.exists():
         return path
@@ -21,7 +22,7 @@ def find_checkpoint(model: str) -> Path:
     hub = require("huggingface_hub", f"{model} is not a folder, and downloading it")
     errors = require("huggingface_hub.errors", "downloading")
     try:
-        return Path(hub.snapshot_download(model, allow_patterns=["config.json", "model*.safetensors*"]))
+        return Path(hub.snapshot_download(model, allow_patterns=list(files), ignore_patterns="*/*"))
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError) as error:
         raise OfflineError(f"{model} is not a folder, and Hugging Face cannot be reached") from error
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:

@@ -1,7 +1,13 @@
 """`spmul.models.load`, on checkpoints that are written here by hand."""
 
+import contextlib
+import itertools
 import json
+import os
+import random
+import time
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -90,6 +96,14 @@ def test_published_int8_weights_with_scales(tmp_path, is_pruned):
         models.load(tmp_path)
 
 
+def test_tensors_that_the_model_does_not_use(tmp_path):
+    original = pruned("llama")
+    extra = {"model.layers.0.mlp.up_proj.weight_scale": torch.tensor([3.0]), "spare.weight": torch.zeros(4, 4)}
+    rewrite(tiny.save(original, tmp_path), lambda tensors: tensors.update(extra))
+    with pytest.warns(UserWarning, match=r"no use for 1 tensors .* 'spare.weight'"):
+        assert_same(models.load(tmp_path), original)
+
+
 def test_names_without_the_base_models_prefix(tmp_path):
     original = pruned("gpt2")
     rewrite(tiny.save(original, tmp_path), lambda t: t.update({n.partition(".")[2]: t.pop(n) for n in list(t)}))
@@ -157,6 +171,19 @@ def test_damage_is_named(tmp_path, message):
     DAMAGE[message](tmp_path)
     with pytest.raises(spmul.FormatError, match=message):
         models.load(tmp_path)
+
+
+def test_random_damage_to_the_config_loads_or_is_refused(tmp_path):
+    rewrite(tiny.save(pruned("llama"), tmp_path), to_bitmask)
+    sound, draw = json.loads((tmp_path / "config.json").read_text()), random.Random(0)
+    keys = [*sound, "quantization_config"]
+    values = [None, -1, 0, 3, 0.5, "", "bert", [], [1], {}, {"format": []}, {"sparsity_config": 1}, True]
+    rounds, deadline = itertools.count(), time.monotonic() + float(os.environ.get("SPMUL_FUZZ_SECONDS", "0"))
+    while next(rounds) < 20 or time.monotonic() < deadline:
+        (tmp_path / "config.json").write_text(json.dumps(sound | {draw.choice(keys): draw.choice(values)}))
+        with contextlib.suppress(spmul.FormatError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert isinstance(models.load(tmp_path), torch.nn.Module)
 
 
 def test_an_unknown_hub_name():

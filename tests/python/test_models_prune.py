@@ -206,7 +206,9 @@ def test_stacked_experts_stay_dense_with_a_warning(run, tmp_path):
 
 
 def test_without_text_a_language_model_writes_its_own(run, device):
-    (first, report), (second, _) = (run(text=None, tokens=512, method="wanda", device=device) for _ in range(2))
+    (first, report), (second, _) = (
+        run(text=None, tokens=512, method="wanda", dtype="bfloat16", device=device) for _ in range(2)
+    )
     assert report.tokens == 512
     assert contents(first) == contents(second)
 
@@ -236,7 +238,7 @@ def test_a_data_set_is_read_only_as_far_as_needed(monkeypatch):
         ({"skip": "dwn_proj"}, "skip names 'dwn_proj'"),
         ({"skip": "layers"}, "no layer is left"),
         ({"text": "missing.txt"}, "does not exist"),
-        ({"model": "missing"}, "does not exist"),
+        ({"model": "missing"}, "no file or folder"),
         ({"model": "bert", "text": None}, "reads text"),
         ({"model": "vit", "images": None}, "reads images"),
     ],

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gzip
 import itertools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from spmul._errors import ArgumentError, FormatError
 from spmul._extras import require
-from spmul.models._blocks import Batch
+from spmul.models._blocks import Batch, on_device
 from spmul.models._decoder import CachedForward
 from spmul.models._source import Source, is_language_model, read_image_processor, read_tokenizer, takes_images
 
@@ -28,6 +29,7 @@ _TEXT_SUFFIXES = (".txt", ".gz", ".raw", ".md")
 _CHARACTERS_PER_TOKEN = 64
 _WHOLE_DATA_SET_TOKENS = 1 << 18
 _SAMPLED_LENGTH, _SAMPLED_AT_ONCE = 256, 32
+_SMALL_MODEL_BYTES = 2 << 30
 
 
 def input_batches(
@@ -153,15 +155,12 @@ def _stacked(samples: list[Tensor]) -> list[Batch]:
 
 @torch.no_grad()
 def _sampled_batches(model: Any, tokenizer: Any, *, tokens: int, context: int, device: torch.device) -> list[Batch]:
-    """Text that a language model writes by itself, the same each time. It does so on the GPU if it fits there."""
+    """Text that a language model writes by itself, the same each time."""
     start = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), 0)
     length = min(context, tokens, _SAMPLED_LENGTH)
     random = torch.Generator().manual_seed(0)
-    home, size = model.device, model.get_memory_footprint()
     pieces = []
-    try:
-        if device.type == "cuda" and 1.5 * size < torch.cuda.mem_get_info(device)[0]:
-            model.to(device)
+    with _where_fastest(model, device):
         for rows in torch.full((-(-tokens // length), 1), start).split(_SAMPLED_AT_ONCE):
             columns, forward = [rows], CachedForward(model)
             for _ in range(length - 1):
@@ -169,9 +168,20 @@ def _sampled_batches(model: Any, tokenizer: Any, *, tokens: int, context: int, d
                 draws = torch.rand(len(rows), 1, generator=random) * cumulative[:, -1:]
                 columns.append(torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1))
             pieces.append(torch.cat(columns, dim=1).flatten())
-    finally:
-        model.to(home)
     return _stacked(list(torch.cat(pieces).split(context)))
+
+
+@contextlib.contextmanager
+def _where_fastest(model: Any, device: torch.device) -> Iterator[None]:
+    """On the GPU if it fits there. On the CPU a small model is widened, since most multiply fp32 fastest."""
+    home, size = model.device, model.get_memory_footprint()
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda" and 1.5 * size < torch.cuda.mem_get_info(device)[0]:
+            stack.callback(model.to, home)
+            model.to(device)
+        elif home.type == "cpu" and size < _SMALL_MODEL_BYTES:
+            stack.enter_context(on_device(model, home))
+        yield
 
 
 def _image_batches(processor: Any, folder: Source, *, count: int) -> list[Batch]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spmul._errors import ArgumentError
+from spmul._errors import ArgumentError, Error
 from spmul.models import _data
 from spmul.models._blocks import Batch, linear_layers, weight_of
 from spmul.models._decoder import decode_speed, prompt_speed
@@ -120,7 +120,7 @@ def _recorded_folder(folder: Path) -> Path | None:
     name = recorded_original(folder)
     try:
         return None if name is None else folder_of(name)
-    except ArgumentError as error:
+    except Error as error:
         warnings.warn(f"the original is left out: {error}", stacklevel=3)
         return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 import spmul
-from spmul._arrays import library_named, move
+from spmul._arrays import Type, library_named, move
 from spmul._checkpoint import SparseEntry, read_array, read_directory
 from spmul._errors import ArgumentError, FormatError
 from spmul._safetensors import Entry
@@ -62,8 +63,13 @@ def _from_pretrained(folder: Path, config: Any, dtype: torch.dtype | str, state:
         )
     if missing := sorted(notes["missing_keys"]):
         raise FormatError(f"{folder} lacks {len(missing)} of the model's tensors, such as '{missing[0]}'")
-    for name, given, expected in sorted(notes["mismatched_keys"]):
+    if notes["mismatched_keys"]:
+        name, given, expected = min(notes["mismatched_keys"])
         raise FormatError(f"{folder}: '{name}' has shape {tuple(given)}, but the config asks for {tuple(expected)}")
+    if unused := sorted(name for name in notes["unexpected_keys"] if not name.endswith(("_scale", "_zero_point"))):
+        warnings.warn(
+            f"the model has no use for {len(unused)} tensors of {folder}, such as '{unused[0]}'", stacklevel=2
+        )
     model.name_or_path = model.config.name_or_path = str(folder)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         with _source.reading("generation config", folder):
@@ -103,6 +109,8 @@ class _Checkpoint:
         return weight.T if name.removeprefix(self._prefix) in self._transposed else weight
 
     def _tensor(self, entry: Entry) -> Tensor:
+        if entry.dtype not in Type.__members__:
+            raise ArgumentError(f"it has type {entry.dtype}, which spmul cannot load")
         tensor: Tensor = move(read_array(entry), library_named("torch"), None)
         return tensor
 
@@ -119,14 +127,16 @@ class _Checkpoint:
             weight = entry.read(library_named("torch"), self._device.index)
         else:
             tensor = self._tensor(entry)
-            if tensor.dtype in FLOAT_TYPES.values() and name.endswith(".weight"):
-                tensor = tensor.to(self._dtype)
             is_weight = name.endswith(".weight") and tensor.ndim == 2 and tensor.numel() > 0
+            if is_weight and tensor.element_size() > 1:
+                tensor = tensor.to(self._dtype)
             if not is_weight or not spmul.is_pruned(self._oriented(name, tensor)):
                 self._dense[name] = self._dequantized(name, tensor) if is_weight else tensor
                 return
             weight = spmul.compress(self._oriented(name, tensor).to(self._device))
-        self._packed[name] = SparseLinear.from_packed(weight, weight_scale=self._scale(name), dtype=self._dtype)
+        # A scale beside a wider weight is left over from calibration, and has not been applied.
+        scale = self._scale(name) if weight.dtype.itemsize == 1 else None
+        self._packed[name] = SparseLinear.from_packed(weight, weight_scale=scale, dtype=self._dtype)
 
     def _dequantized(self, name: str, weight: Tensor) -> Tensor:
         if weight.element_size() > 1:

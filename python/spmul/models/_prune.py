@@ -120,7 +120,7 @@ def prune(
     del layers  # Packing frees each dense weight in turn.
     if is_packed:
         _save.pack(network, names, eight_bit)
-    original = str(source.resolve() if Path(model).exists() else model)
+    original = str(source.resolve() if Path(model).expanduser().exists() else model)
     with journal.draft() as folder:
         _save.write(network, folder, source, {"original": original, "method": method, "tokens": report.tokens})
     return report
@@ -170,7 +170,7 @@ def _chosen(model: Any, names: Iterable[str], skip: str | Iterable[str]) -> list
         if obstacle:
             warnings.warn(f"{name} stays dense: {obstacle}", stacklevel=3)
     if not (chosen := [name for name, obstacle in obstacles.items() if not obstacle]):
-        raise ArgumentError("no layer is left to prune")
+        raise ArgumentError("no layer is left to prune: each is skipped, or cannot be packed")
     return chosen
 
 

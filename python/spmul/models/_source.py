@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 
 from spmul._errors import ArgumentError, Error, FormatError
+from spmul._hub import find_checkpoint
 
 Source = str | os.PathLike[str]
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
 _READABLE_FORMATS = (None, "dense", "sparse-24-bitmask", "int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -23,25 +23,14 @@ def folder_of(model: Source) -> Path:
     """The folder itself, or the local copy of a hub model, downloaded if need be."""
     if not isinstance(model, str | os.PathLike):
         raise ArgumentError(f"model is a {type(model).__name__}; expected a folder or the name of a hub model")
-    folder = Path(model)
-    if not folder.exists():
-        if not isinstance(model, str) or model.startswith(("/", ".")):
-            raise ArgumentError(f"model is {folder}, which does not exist; expected a folder or a hub name")
-        folder = _download(model)
+    if not isinstance(model, str) and not Path(model).exists():
+        raise ArgumentError(f"there is no file or folder {model}")
+    folder = find_checkpoint(os.fspath(model), [*_SMALL_FILES, "model*.safetensors"])
+    if not has_safetensors(folder):
+        folder = find_checkpoint(os.fspath(model), ["pytorch_model*.bin"])
     if not (folder / "config.json").is_file():
         raise ArgumentError(f"model is {model}; expected a folder that holds a config.json")
     return folder
-
-
-def _download(name: str) -> Path:
-    def fetch(patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-
-    try:
-        folder = fetch([*_SMALL_FILES, "model*.safetensors"])
-        return folder if has_safetensors(folder) else fetch(["pytorch_model*.bin"])
-    except Exception as error:  # The hub's client raises its own, its HTTP client's and built-in classes.
-        raise ArgumentError(f"model is {name!r}, which is neither a folder nor a hub model at hand: {error}") from error
 
 
 def has_safetensors(folder: Path) -> bool:
