@@ -15,6 +15,7 @@ from spmul._errors import (
     PatternError,
     PlanWarning,
 )
+from spmul._files import read_matrix, write_matrix
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._linear import explain, linear, tune
 from spmul._log import set_log
@@ -49,7 +50,9 @@ __all__ = [
     "load",
     "matmul",
     "prune",
+    "read_matrix",
     "save",
     "set_log",
     "tune",
+    "write_matrix",
 ]

@@ -1,0 +1,74 @@
+"""`spmul multiply`, and the part of `spmul inspect` that describes a matrix file."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.table import Table
+
+from spmul._arrays import library_named, move
+from spmul._errors import ArgumentError
+from spmul._files import check_name, read_matrix, summary, write_matrix
+from spmul._general.matrix import SparseMatrix, as_sparse
+from spmul._matmul import matmul
+from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, require_writable
+from spmul.cli._terminal import results
+
+
+def _shape(matrix: Any) -> str:
+    return " x ".join(map(str, matrix.shape))
+
+
+def _on_gpu(matrix: Any) -> Any:
+    if isinstance(matrix, SparseMatrix):
+        return matrix.to("cuda", framework="torch")
+    torch = library_named("torch")
+    return move(matrix, torch, torch.current_gpu())
+
+
+def multiply(
+    a: Annotated[Path, typer.Argument(help="The left factor: .mtx, .mtx.gz, .npz or .npy.")],
+    b: Annotated[Path, typer.Argument(help="The right factor.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The product's file; its ending picks the format.")],
+    transpose_a: Annotated[bool, typer.Option("--transpose-a", help="Use the transpose of A.")] = False,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b", help="Use the transpose of B.")] = False,
+    device: DeviceOption = DeviceChoice.cpu,
+) -> None:
+    """Multiply two matrix files. The product is sparse if both are."""
+    require_writable(output)
+    check_name(output)
+    is_on_gpu = choose_device(device) == "cuda"
+    left = read_matrix(a)
+    right = left if a == b else read_matrix(b)
+    left, right = left.T if transpose_a else left, right.T if transpose_b else right
+    if left.shape[-1] != right.shape[0]:
+        raise ArgumentError(
+            f"cannot multiply {a} ({_shape(left)}) by {b} ({_shape(right)}); "
+            f"expected the second to have {left.shape[-1]} rows"
+        )
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        if left.ndim == 2 or right.ndim == 1:
+            left = as_sparse(np.atleast_2d(left))
+        else:
+            right = as_sparse(right)
+    begin = time.perf_counter()
+    product = matmul(_on_gpu(left), _on_gpu(right)) if is_on_gpu else matmul(left, right)
+    product = product.cpu() if is_on_gpu and not isinstance(product, SparseMatrix) else product
+    seconds = time.perf_counter() - begin
+    write_matrix(output, product)
+    contents = f"{product.nnz:,} entries" if isinstance(product, SparseMatrix) else "dense"
+    element = str(product.dtype).removeprefix("torch.")
+    text = f"{output}: {_shape(product)}, {element}, {contents}, computed in {seconds * 1000:.1f} ms"
+    results.print(text, markup=False, soft_wrap=True)
+
+
+def inspect_matrix(path: Path, *, draws: bool) -> None:
+    matrix = read_matrix(path)
+    facts = Table.grid(padding=(0, 2))
+    for label, text in summary.describe(matrix).items():
+        facts.add_row(label, text)
+    results.print(facts)
+    if draws:
+        results.print(summary.draw(matrix, max(16, min(64, results.width - 2))), markup=False, soft_wrap=True)
