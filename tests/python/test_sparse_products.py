@@ -245,16 +245,20 @@ def test_bias_and_activation(device, rng, activation):
 def test_gradients_reach_the_dense_operands(device, rng, dtype):
     import torch
 
-    a = sparse_on(device, random_dense(rng, (3, 4), dtype, 0.6))
+    matrix = random_dense(rng, (3, 4), dtype, 0.6)
+    a, dense = sparse_on(device, matrix), torch.from_numpy(matrix).to(device)
+    shapes = [(4, 2), (3, 2), 2, (2, 2, 3), 4]
+    leaves = [torch.tensor(rng.standard_normal(shape), device=device, requires_grad=True) for shape in shapes]
+    x, c, bias, batch, vector = leaves
 
-    def tensors(*shapes):
-        return [torch.tensor(rng.standard_normal(shape), device=device, requires_grad=True) for shape in shapes]
+    def gradients(*results):
+        return torch.autograd.grad(sum(each.add_(1).abs().square().sum() for each in results), leaves)
 
-    def layer(x, c, bias):
-        return spmul.matmul(a, x, alpha=2, beta=0.5, c=c, bias=bias).add_(1)
-
-    assert torch.autograd.gradcheck(layer, tensors((4, 2), (3, 2), 2))
-    assert torch.autograd.gradcheck(lambda x, v: ((x @ a).add_(1), a @ v), tensors((2, 2, 3), 4))
+    found = gradients(spmul.matmul(a, x, alpha=2, beta=0.5, c=c, bias=bias), batch @ a, a @ vector)
+    x, batch, vector = (each.to(dense.dtype) for each in (x, batch, vector))
+    expected = gradients(2 * dense @ x + 0.5 * c + bias, batch @ dense, dense @ vector)
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(to_numpy(one), to_numpy(other), strict=True)
 
 
 def test_a_view_of_out_sees_its_new_contents(device, rng):
