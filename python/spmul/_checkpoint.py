@@ -56,6 +56,10 @@ class SparseEntry:
     shape: tuple[int, ...]
     notes: dict[str, Any]
 
+    @property
+    def nbytes(self) -> int:
+        return self.compressed.nbytes + self.bitmask.nbytes
+
     def check_bits(self) -> None:
         bitmask = read_array(self.bitmask)
         with _blaming(self.bitmask.path):
