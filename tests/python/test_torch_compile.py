@@ -98,3 +98,11 @@ def test_a_cuda_graph_sees_new_inputs_and_loaded_weights(kind):
         model.load_state_dict(other.state_dict())
         graph.replay()
         assert_same(y, other(x))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "int8"])
+def test_the_benchmark_races_a_block(command, device, dtype):
+    options = ["--layer", "512x256", "--tokens", 3, "--dtype", dtype, "--device", device, "--seconds", 0.001]
+    status, out, errors = command("bench", "mlp", *options)
+    assert (status, errors) == (0, "")
+    assert "dense" in out

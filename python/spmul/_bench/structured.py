@@ -90,7 +90,7 @@ def _has_dense_product(x: torch.Tensor, w: torch.Tensor) -> bool:
     return True
 
 
-def _clock(options: Options, counts_host: bool) -> Callable[[Calls], Stopwatch]:
+def clock(options: Options, counts_host: bool) -> Callable[[Calls], Stopwatch]:
     if options.device == "cpu":
         return wall_clock
     return partial(wall_clock, wait=torch.cuda.synchronize) if counts_host else gpu_clock
@@ -124,7 +124,7 @@ class _Layer:
         if _has_dense_product(x, w):
             ways["dense"] = [_dense_product(x, dense) for dense in self.dense[used]]
         ways |= cusparselt.products(x, len(w), self.cusparselt[used], out_dtype, searches=not is_eager)
-        return race(ways, _clock(self.options, is_eager), self.options.seconds)
+        return race(ways, clock(self.options, is_eager), self.options.seconds)
 
 
 def _product_cases(options: Options, is_eager: bool = False) -> Callable[[Type, Shape, int], Case]:
@@ -144,7 +144,7 @@ def _measure_compress(options: Options, element: Type, shape: Shape) -> dict[str
     ways: dict[str, Calls] = {OURS: [partial(spmul.compress, w)], "copy": [w.clone]}
     if _races_cusparselt(options):
         ways["cuSPARSELt"] = [partial(cusparselt.compress, w)]
-    return race(ways, _clock(options, counts_host=True), options.seconds)
+    return race(ways, clock(options, counts_host=True), options.seconds)
 
 
 def _weights(options: Options, types: Sequence[Type]) -> Iterator[tuple[Type, Shape]]:

@@ -57,6 +57,7 @@ SUITES = {
     "decode8": Suite("int8 and fp8, few tokens", "structured:decode8"),
     "prefill8": Suite("int8 and fp8, many tokens", "structured:prefill8"),
     "eager": Suite("plain calls by the wall clock", "structured:eager"),
+    "mlp": Suite("a feed-forward block of PyTorch layers", "mlp:blocks"),
     "compress": Suite("packing a weight", "structured:compress"),
     "sweep": Suite("1 to 8192 tokens on three models' layers", "structured:sweep", default_on=()),
 }
