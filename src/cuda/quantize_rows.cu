@@ -1,6 +1,7 @@
 // A block takes a row and reads it twice: once for its largest magnitude, and again, from cache, to convert it.
 #include <algorithm>
 
+#include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/quantize_rows.hpp"
 #include "cuda/runtime.hpp"
 
@@ -35,6 +36,7 @@ __global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQua
   constexpr int size = vector_size<Wide>;
   const View &x = call.x, &quantized = call.quantized;
   const std::int64_t first_single = std::int64_t{vectors} * size + threadIdx.x, row = blockIdx.x;
+  ptx::let_next_kernel_start();  // The product that follows can fetch its weights meanwhile.
 
   for (std::int64_t batch = blockIdx.y; batch < x.batches; batch += gridDim.y) {
     const auto* from = reinterpret_cast<const Vector<Wide, size>*>(&x.at<Wide>(batch, row, 0));
