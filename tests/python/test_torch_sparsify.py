@@ -135,6 +135,14 @@ def test_layers_that_do_more_than_multiply_are_left():
     assert "from_dense" in sparsify(pruned_linear(8, 8))[0].reason
 
 
+def test_new_adapters_are_not_frozen_at_zero():
+    model = nn.ModuleDict({"lora_B": nn.ModuleDict({"default": nn.Linear(4, 8)}), "gate": nn.Linear(4, 8)})
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    assert list(reasons(sparsify(model, trainable=True))) == ["lora_B.default", "gate"]
+    assert list(reasons(sparsify(model))) == ["lora_B.default"]
+
+
 def test_a_layer_used_twice_stays_one_layer_with_its_hooks_and_bias():
     shared = pruned_linear(8, 8)
     hook = shared.register_forward_hook(lambda layer, inputs, y: -y)

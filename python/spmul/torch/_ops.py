@@ -185,7 +185,7 @@ def needs_no_operator(x: Tensor, bias: Tensor | None) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, for which PyTorch's custom operators are unfit."""
+    """Whether `torch.func` or forward-mode differentiation is at work. Neither can use these operators' gradients."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

@@ -29,6 +29,8 @@ def is_transposed(layer: nn.Module) -> bool:
 def obstacle(layer: nn.Module) -> str | None:
     """Why a dense layer does not simply compute x @ weight.T + bias in a type that spmul has."""
     weight = layer._parameters.get("weight")
+    if "_hf_hook" in vars(layer):
+        return "Accelerate has dispatched it; call sparsify before dispatch_model, or load without device_map"
     if type(layer).forward is not (_conv1d_class(layer) or nn.Linear).forward or "forward" in vars(layer):
         return "it has a forward method of its own"
     if weight is None:

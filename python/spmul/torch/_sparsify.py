@@ -15,6 +15,8 @@ from spmul._errors import ArgumentError, PatternError
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear, check_options
 
+_ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerReport:
@@ -107,6 +109,8 @@ class Layers:
         """Why the layer cannot be replaced, whatever its values."""
         if not name:
             return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
+        if not _ADAPTERS.isdisjoint(name.split(".")):
+            return "it is a LoRA adapter, which must stay dense to be trained"
         if ties := self._ties.get(name):
             return f"its weight is tied to {ties[0]}"
         if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
@@ -164,6 +168,8 @@ def _convert(
         reason = "it is a SparseLinear already"
     if reason is None and (weight := _sources.weight_of(old)).is_meta:
         reason = "its weight is on the meta device, and has no values"
+    if reason is None and trainable and not weight.any():
+        reason = "its weight is all zeros, so a mask would leave nothing to train"
     if reason is not None:
         return LayerReport(name=name, converted=False, reason=reason)
 
