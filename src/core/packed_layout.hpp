@@ -14,6 +14,7 @@
 #include <cstddef>
 
 #include "core/element.hpp"
+#include "core/quantized_layout.hpp"
 #include "spmul/structured.hpp"
 
 namespace spmul {
@@ -66,6 +67,16 @@ struct PackedLayout {
   Type type{};
   Pattern pattern{};
   std::int64_t rows = 0, cols = 0;
+  /// Not 0 for a quantized weight, which is laid out as records instead. Its type is that of its scales.
+  int bits = 0;
+  int scale_cols = 0;  ///< The columns that share a scale: 32, 64 or a multiple of 128.
+
+  [[nodiscard]] constexpr bool is_quantized() const { return bits != 0; }
+  [[nodiscard]] constexpr RecordLayout record() const {
+    return {bits, scale_cols == 32 ? 4 : (scale_cols == 64 ? 2 : 1)};
+  }
+  [[nodiscard]] constexpr std::int64_t bands() const { return ceil_div(rows, RecordLayout::rows); }
+  [[nodiscard]] constexpr std::int64_t band_records() const { return ceil_div(cols, RecordLayout::cols); }
 
   [[nodiscard]] constexpr bool is_eight_bit() const { return size_of(type) == 1; }
   [[nodiscard]] constexpr int group_size() const { return group_size_of(pattern); }
@@ -79,6 +90,7 @@ struct PackedLayout {
   [[nodiscard]] constexpr std::int64_t row_blocks() const { return ceil_div(rows, metadata::block_rows); }
   [[nodiscard]] constexpr std::int64_t col_blocks() const { return ceil_div(groups(), metadata::block_groups); }
   [[nodiscard]] constexpr std::int64_t bytes() const {
+    if (is_quantized()) return bands() * band_records() * record().bytes();
     return value_bytes() + row_blocks() * col_blocks() * metadata::block_bytes;
   }
 
@@ -107,6 +119,12 @@ struct PackedView : PackedLayout {
   }
   [[nodiscard]] SPMUL_HOST_DEVICE std::uint32_t* words(std::int64_t batch) const {
     return values<std::uint32_t>(batch, rows);
+  }
+  /// The record of a quantized weight that holds an element.
+  [[nodiscard]] SPMUL_HOST_DEVICE std::uint32_t* record_at(std::int64_t batch, std::int64_t row,
+                                                           std::int64_t col) const {
+    const std::int64_t index = row / RecordLayout::rows * band_records() + col / RecordLayout::cols;
+    return reinterpret_cast<std::uint32_t*>(data + batch * batch_bytes) + index * record().words();
   }
   [[nodiscard]] SPMUL_HOST_DEVICE std::uint32_t nibble(std::int64_t batch, std::int64_t row, std::int64_t group) const {
     return words(batch)[word_of(row, group)] >> shift_of(row, group) & 0xF;
