@@ -20,3 +20,10 @@ class SparseOperand:
 
     def __rmatmul__(self, other: Any) -> Any:
         return SparseOperand._matmul(other, self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Without this, `tensor @ sparse` reaches __rmatmul__ through a C++ exception, which takes 15 us."""
+        if getattr(function, "__name__", "") in ("matmul", "__matmul__") and not kwargs:
+            return SparseOperand._matmul(*args)
+        return NotImplemented

@@ -1,5 +1,6 @@
 """explain, tune, Plan and the log."""
 
+import itertools
 import json
 import os
 import pickle
@@ -87,3 +88,14 @@ def test_the_variable_sends_the_log_to_stderr():
     environment = {**os.environ, "SPMUL_LOG": "info"}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
     assert "[spmul info] fp32 weight [4, 4]" in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore::spmul.PlanWarning")
+def test_an_edited_plan_is_refused_or_harmless(machine, rng):
+    x, w, expected = layer(machine, rng)
+    fields = json.loads(spmul.tune(x, w).to_json())
+    for field, value in itertools.product(fields, (-(2**31), -1, 0, 1, 3, 7, 64, 2**31 - 1)):
+        text = json.dumps({**fields, field: value})
+        assert_equal(spmul.linear(x, w, plan=spmul.Plan.from_json(text)), expected)
+        with pytest.raises(spmul.ArgumentError):
+            spmul.Plan.from_json(text[: rng.integers(len(text))])

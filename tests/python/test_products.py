@@ -135,6 +135,17 @@ def test_a_vector_may_stand_on_either_side(place, rng):
     assert_equal(vector @ packed.T, w @ x)
 
 
+def test_pytorch_knows_only_the_product_of_a_weight(rng):
+    w, x = pruned(rng, 5, 12), integers(rng, 4, 12)
+    assert_equal(torch.matmul(TORCH.put(x), TORCH.pack(w).T), x @ w.T)
+    with pytest.raises(spmul.ArgumentError, match="ungrouped"):
+        TORCH.put(x) @ TORCH.pack(w)
+    with pytest.raises(spmul.DTypeError, match="float16"):
+        TORCH.put(x, np.float16) @ TORCH.pack(w).T
+    with pytest.raises(TypeError):
+        TORCH.put(x) + TORCH.pack(w)
+
+
 def test_a_sum_over_nothing_gives_the_bias(place):
     x, w = place.put(np.zeros((3, 0)), np.float16), place.pack(np.zeros((2, 0)), np.float16)
     assert_equal(spmul.linear(x, w, 1.5), np.full((3, 2), 1.5))

@@ -72,6 +72,6 @@ def test_soak(device, rng):
         for first_seed in range(0, ROUNDS * THREADS, THREADS):
             assert sum(pool.map(count_wrong, streams, itertools.count(first_seed))) == 0
             used.append(memory_in_use(place))
-    # Caches and pools grow now and then. A leak grows in every round.
-    growth = np.median(np.diff(used, axis=0), axis=0)
+    # Caches, pools and other users of the card grow now and then. A leak grows in every round.
+    growth = np.diff(used, axis=0).min(axis=0)
     assert (growth <= 128 << 10).all(), used
