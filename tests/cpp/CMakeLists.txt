@@ -1,4 +1,12 @@
-find_package(GTest REQUIRED)
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(STATUS "spmul: GoogleTest is not installed (Debian has it as libgtest-dev), so downloading 1.14")
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest SYSTEM
+    URL https://github.com/google/googletest/archive/f8d7d77c06936315286eb55f8de22cd23c188571.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
 include(GoogleTest)
 
 # spmul_add_test(<name> <source>...) makes the program <name>, which sees the library's internals.
