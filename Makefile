@@ -16,7 +16,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
             $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
 
-.PHONY: help demo package test install-check asan tsan surface gpu-check lint format clean
+.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check lint format clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -46,6 +46,16 @@ test: package ## Run every test; those that need a missing GPU are reported as s
 install-check: package ## Install in every supported way, outside the checkout, and run the result
 	$(BIN)/cmake --build build/release
 	$(BIN)/python -m pytest --verbose tests/install
+
+# Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest. Forking with threads is beyond the emulator.
+AARCH64 = -G Ninja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja --toolchain $(CURDIR)/cmake/aarch64.cmake
+aarch64-check: $(BIN)/ninja ## Cross-compile for aarch64, and run the CPU kernels' tests in an emulator
+	$(BIN)/cmake $(AARCH64) -S /usr/src/googletest -B build/$@/gtest -DBUILD_GMOCK=OFF --install-prefix $(CURDIR)/build/$@
+	$(BIN)/cmake --build build/$@/gtest --target install
+	$(BIN)/cmake $(AARCH64) -B build/$@ -DCMAKE_PREFIX_PATH=$(CURDIR)/build/$@ -DSPMUL_CUDA=OFF -DSPMUL_TESTS=ON \
+	  -DSPMUL_WERROR=ON
+	$(BIN)/cmake --build build/$@ --target spmul cpu_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/$@/tests/cpp/cpu/cpu_test --gtest_filter='-Fork.*:*/avx*'
 
 # $(call sanitized_tests,flags,defines), in the target's own build folder.
 define sanitized_tests

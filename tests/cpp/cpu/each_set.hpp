@@ -6,7 +6,7 @@
 
 #include "cpu/instruction_set.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 
 /// Runs a test with each instruction set forced, and reports those that the processor lacks as skipped.
 class EachSet : public ::testing::TestWithParam<cpu::InstructionSet> {
@@ -26,4 +26,4 @@ class EachSet : public ::testing::TestWithParam<cpu::InstructionSet> {
   std::optional<cpu::ForcedInstructionSet> forced_;
 };
 
-}  // namespace spmul::testing
+}  // namespace spmul::test

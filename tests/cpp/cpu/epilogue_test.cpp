@@ -4,22 +4,22 @@
 #include "cpu/operands.hpp"
 #include "reference/structured.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 /// A product whose sums are exact, so that only the epilogue can differ from the reference.
 struct Case {
-  Packed weight;
-  Matrix x;
+  FencedWeight weight;
+  FencedMatrix x;
   Epilogue epilogue;
 
-  Case(Type type, Shape out)
-      : weight(pack(Matrix(type, {out.cols, 12}).fill_small(), Pattern::two_of_four)),
-        x(Matrix(type, {out.rows, 12, out.batches}).fill_small()) {}
+  Case(Type type, Extent out)
+      : weight(pack(FencedMatrix(type, {out.cols, 12}).fill_small(), Pattern::two_of_four)),
+        x(FencedMatrix(type, {out.rows, 12, out.batches}).fill_small()) {}
 
   [[nodiscard]] std::string difference(Type type, Order order, double absolute = 0, double relative = 0) const {
-    const Shape shape{x.rows, weight.rows, x.batches};
-    const Matrix expected(type, shape, order), out(type, shape, order);
+    const Extent shape{x.rows, weight.rows, x.batches};
+    const FencedMatrix expected(type, shape, order), out(type, shape, order);
     reference::multiply({weight, x, expected, epilogue});
     const Product product{weight, x, out, epilogue};
     cpu::multiply(product, cpu::choose_kernel(product));
@@ -28,7 +28,7 @@ struct Case {
 };
 
 /// Passes `values` to the activation and the output's rounding, as the bias of a product that is zero.
-std::string difference_on(const Matrix& values, Activation activation, Type out, double absolute = 0,
+std::string difference_on(const FencedMatrix& values, Activation activation, Type out, double absolute = 0,
                           double relative = 0) {
   Case zero(Type::fp8_e4m3, {values.rows, values.cols});
   zero.epilogue = {.alpha = 0, .bias = values, .activation = activation};
@@ -39,12 +39,13 @@ using CpuEpilogue = EachSet;
 
 TEST_P(CpuEpilogue, AppliesEveryOperandInEveryOrder) {
   for (const int tokens : {1, 3, 37}) {
-    const Shape shape{tokens, 41, 2};
+    const Extent shape{tokens, 41, 2};
     for (const Order order : all_orders) {
       for (const Type type : {Type::fp32, Type::bf16, Type::fp16, Type::int32, Type::int8}) {
-        const Matrix features = Matrix(Type::fp32, {1, 41}).fill_small(), c = Matrix(type, shape, order).fill_small();
-        const Matrix by_token = Matrix(Type::fp32, {tokens, 1, 2}).fill_small();
-        const Matrix bias = Matrix(type, {1, 41}).fill_small();
+        const FencedMatrix features = FencedMatrix(Type::fp32, {1, 41}).fill_small(),
+                           c = FencedMatrix(type, shape, order).fill_small();
+        const FencedMatrix by_token = FencedMatrix(Type::fp32, {tokens, 1, 2}).fill_small();
+        const FencedMatrix bias = FencedMatrix(type, {1, 41}).fill_small();
         Case product(Type::int8, shape);
         product.epilogue = {0.5, 2, features, by_token, bias, c, features, {Activation::relu, -3, 500}};
         for (const Order out : all_orders) EXPECT_EQ(product.difference(type, out), "") << type << ", " << tokens;
@@ -54,7 +55,7 @@ TEST_P(CpuEpilogue, AppliesEveryOperandInEveryOrder) {
 }
 
 TEST_P(CpuEpilogue, IgnoresCWhereItsScaleIsZero) {
-  const Matrix nans(Type::fp32, {3, 20}), zeros = Matrix(Type::fp32, {1, 20}).fill([] { return 0; });
+  const FencedMatrix nans(Type::fp32, {3, 20}), zeros = FencedMatrix(Type::fp32, {1, 20}).fill([] { return 0; });
   Case product(Type::fp32, {3, 20});
   product.epilogue = {.beta = 1, .c = nans, .beta_scale = zeros};
   EXPECT_EQ(product.difference(Type::fp32, Order::rows), "");
@@ -63,7 +64,7 @@ TEST_P(CpuEpilogue, IgnoresCWhereItsScaleIsZero) {
 TEST_P(CpuEpilogue, AddsToTheOutputInPlace) {
   for (const int tokens : {2, 70}) {
     const Case product(Type::fp32, {tokens, 45});
-    const Matrix out = Matrix(Type::fp32, {tokens, 45}).fill_small(), expected(Type::fp32, {tokens, 45});
+    const FencedMatrix out = FencedMatrix(Type::fp32, {tokens, 45}).fill_small(), expected(Type::fp32, {tokens, 45});
     const Product in_place{product.weight, product.x, out, {.beta = 3, .c = out}};
     reference::multiply({product.weight, product.x, expected, in_place.epilogue});
     cpu::multiply(in_place, cpu::choose_kernel(in_place));
@@ -72,15 +73,15 @@ TEST_P(CpuEpilogue, AddsToTheOutputInPlace) {
 }
 
 TEST_P(CpuEpilogue, KeepsInt32Exact) {
-  const Matrix bias = Matrix(Type::int32, {1, 30}).fill([] { return (1 << 30) + 1; });
+  const FencedMatrix bias = FencedMatrix(Type::int32, {1, 30}).fill([] { return (1 << 30) + 1; });
   Case product(Type::int8, {5, 30});
   product.epilogue.bias = bias;
   EXPECT_EQ(product.difference(Type::int32, Order::rows), "");
 }
 
 TEST_P(CpuEpilogue, RoundsAndSaturatesAsTheReferenceDoes) {
-  const Matrix awkward = Matrix(Type::fp32, {40, 100}).fill_awkward();
-  const Matrix halves = Matrix(Type::fp32, {50, 200}).fill([i = -5000]() mutable { return i++ / 2.0; });
+  const FencedMatrix awkward = FencedMatrix(Type::fp32, {40, 100}).fill_awkward();
+  const FencedMatrix halves = FencedMatrix(Type::fp32, {50, 200}).fill([i = -5000]() mutable { return i++ / 2.0; });
   for (const Type out : {Type::bf16, Type::fp16, Type::int8, Type::fp8_e4m3, Type::fp8_e5m2}) {
     EXPECT_EQ(difference_on(awkward, {}, out), "") << out;
     EXPECT_EQ(difference_on(halves, {}, out), "") << out;
@@ -88,9 +89,9 @@ TEST_P(CpuEpilogue, RoundsAndSaturatesAsTheReferenceDoes) {
 }
 
 TEST_P(CpuEpilogue, ActivatesAccurately) {
-  const Matrix awkward = Matrix(Type::fp32, {20, 100}).fill_awkward();
-  const Matrix middle = Matrix(Type::fp32, {80, 100}).fill([i = -4000]() mutable { return i++ / 2000.0; });
-  const Matrix tails = Matrix(Type::fp32, {80, 100}).fill([i = -4000]() mutable { return i++ / 30.0; });
+  const FencedMatrix awkward = FencedMatrix(Type::fp32, {20, 100}).fill_awkward();
+  const FencedMatrix middle = FencedMatrix(Type::fp32, {80, 100}).fill([i = -4000]() mutable { return i++ / 2000.0; });
+  const FencedMatrix tails = FencedMatrix(Type::fp32, {80, 100}).fill([i = -4000]() mutable { return i++ / 30.0; });
   using enum Activation::Kind;
   for (const Activation::Kind kind : {relu, gelu, gelu_tanh, silu, abs, leaky_relu, sigmoid, tanh}) {
     const Activation activation{.kind = kind, .slope = 0.75, .scale = 0.5};
@@ -104,4 +105,4 @@ TEST_P(CpuEpilogue, ActivatesAccurately) {
 INSTANTIATE_TEST_SUITE_P(, CpuEpilogue, EachSet::all(), EachSet::name);
 
 }  // namespace
-}  // namespace spmul::testing
+}  // namespace spmul::test

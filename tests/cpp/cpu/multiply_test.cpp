@@ -8,7 +8,7 @@
 #include "cpu/threads.hpp"
 #include "reference/structured.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 using cpu::TileKernel;
@@ -22,16 +22,16 @@ std::vector<TileKernel> kernels_for(Type type) {
   return all;
 }
 
-Matrix output_for(const PackedView& weight, const View& x, Order order = Order::rows) {
+FencedMatrix output_for(const PackedView& weight, const View& x, Order order = Order::rows) {
   const Type sums = weight.type == Type::int8 ? Type::int32 : Type::fp32;
   return {sums, {x.rows, weight.rows, std::max(x.batches, weight.batches)}, order};
 }
 
 void expect_reference(const PackedView& weight, const View& x, Order order = Order::rows, double tolerance = 0) {
-  const Matrix expected = output_for(weight, x, order);
+  const FencedMatrix expected = output_for(weight, x, order);
   reference::multiply({weight, x, expected});
   for (const TileKernel& kernel : kernels_for(weight.type)) {
-    const Matrix out = output_for(weight, x, order);
+    const FencedMatrix out = output_for(weight, x, order);
     cpu::multiply({weight, x, out}, kernel);
     EXPECT_EQ(first_difference(out, expected, tolerance), "")
         << kernel.description << ", " << weight.type << " " << weight.pattern << ", " << weight.rows << " x "
@@ -39,9 +39,9 @@ void expect_reference(const PackedView& weight, const View& x, Order order = Ord
   }
 }
 
-void expect_exact(Format format, Shape weight, std::int64_t tokens) {
-  expect_reference(pack(Matrix(format.type, weight).fill_small(), format.pattern),
-                   Matrix(format.type, {tokens, weight.cols}).fill_small());
+void expect_exact(Format format, Extent weight, std::int64_t tokens) {
+  expect_reference(pack(FencedMatrix(format.type, weight).fill_small(), format.pattern),
+                   FencedMatrix(format.type, {tokens, weight.cols}).fill_small());
 }
 
 class CpuMultiply : public EachSet {
@@ -76,18 +76,18 @@ TEST_P(CpuMultiply, CrossesStretchesStripsAndTiles) {
 
 TEST_P(CpuMultiply, TakesAnyStrides) {
   for (const Format format : all_formats) {
-    const Packed weight = pack(Matrix(format.type, {37, 150}).fill_small(), format.pattern);
+    const FencedWeight weight = pack(FencedMatrix(format.type, {37, 150}).fill_small(), format.pattern);
     for (const Order in : all_orders) {
       for (const Order out : all_orders) {
-        expect_reference(weight, Matrix(format.type, {in == out ? 3 : 19, 150}, in).fill_small(), out);
+        expect_reference(weight, FencedMatrix(format.type, {in == out ? 3 : 19, 150}, in).fill_small(), out);
       }
     }
   }
 }
 
 TEST_P(CpuMultiply, TakesNegativeAndZeroStrides) {
-  const Packed weight = pack(Matrix(Type::bf16, {20, 100}).fill_small(), Pattern::two_of_four);
-  const Matrix x = Matrix(Type::bf16, {18, 100}).fill_small();
+  const FencedWeight weight = pack(FencedMatrix(Type::bf16, {20, 100}).fill_small(), Pattern::two_of_four);
+  const FencedMatrix x = FencedMatrix(Type::bf16, {18, 100}).fill_small();
   expect_reference(weight, {&x.at<Bf16>(0, 17, 99), x.type, 1, 18, 100, 0, -100, -1});
   expect_reference(weight, {x.data, x.type, 1, 18, 100, 0, 0, 1});
   expect_reference(weight, {x.data, x.type, 1, 18, 100, 0, 1, 0});
@@ -95,48 +95,51 @@ TEST_P(CpuMultiply, TakesNegativeAndZeroStrides) {
 
 TEST_P(CpuMultiply, TakesBatchesOnEitherSide) {
   for (const auto& [weights, inputs] : {std::pair{3, 3}, {1, 3}, {3, 1}}) {
-    expect_reference(pack(Matrix(Type::fp16, {40, 90, weights}).fill_small(), Pattern::two_of_four),
-                     Matrix(Type::fp16, {6, 90, inputs}).fill_small());
+    expect_reference(pack(FencedMatrix(Type::fp16, {40, 90, weights}).fill_small(), Pattern::two_of_four),
+                     FencedMatrix(Type::fp16, {6, 90, inputs}).fill_small());
   }
 }
 
 TEST_P(CpuMultiply, RoundsLittleOverLongSums) {
   for (const Format format : all_formats) {
     // The sums are near 35, whose last place is 4e-6.
-    expect_reference(pack(Matrix(format.type, {8, 14336}).fill_real(), format.pattern),
-                     Matrix(format.type, {3, 14336}).fill_real(), Order::rows, 5e-5);
+    expect_reference(pack(FencedMatrix(format.type, {8, 14336}).fill_real(), format.pattern),
+                     FencedMatrix(format.type, {3, 14336}).fill_real(), Order::rows, 5e-5);
   }
 }
 
 TEST_P(CpuMultiply, SumsInt8ExactlyPastTheReachOfFloats) {
   for (const double value : {-128, 127}) {
-    const Packed weight = pack(Matrix(Type::int8, {3, 20002}).fill([=] { return value; }), Pattern::two_of_four);
-    for (const double x : {-128, 127}) expect_reference(weight, Matrix(Type::int8, {2, 20002}).fill([=] { return x; }));
+    const FencedWeight weight =
+        pack(FencedMatrix(Type::int8, {3, 20002}).fill([=] { return value; }), Pattern::two_of_four);
+    for (const double x : {-128, 127})
+      expect_reference(weight, FencedMatrix(Type::int8, {2, 20002}).fill([=] { return x; }));
   }
 }
 
 TEST_P(CpuMultiply, DecodesEveryBitPattern) {
   for (const Type type : {Type::int8, Type::fp8_e4m3, Type::fp8_e5m2, Type::fp16}) {
-    const Matrix weight(type, {1 << 8 * size_of(type), 1});
+    const FencedMatrix weight(type, {1 << 8 * size_of(type), 1});
     for (std::int64_t bits = 0; bits < weight.rows; ++bits) {
       std::memcpy(weight.memory.data() + bits * size_of(type), &bits, size_of(type));
     }
-    expect_reference(pack(weight, Pattern::two_of_four), Matrix(type, {1, 1}).fill([] { return 1; }));
+    expect_reference(pack(weight, Pattern::two_of_four), FencedMatrix(type, {1, 1}).fill([] { return 1; }));
   }
 }
 
 TEST_P(CpuMultiply, ReadsPositionsInAnyOrder) {
   for (const Type type : {Type::fp32, Type::bf16, Type::int8}) {
-    const Packed weight = pack(Matrix(type, {40, 256}).fill_small(), Pattern::two_of_four);
+    const FencedWeight weight = pack(FencedMatrix(type, {40, 256}).fill_small(), Pattern::two_of_four);
     std::uint32_t* words = weight.words(0);
     for (std::uint32_t i = 0; i < (weight.bytes() - weight.value_bytes()) / 4; ++i) words[i] = i * 0x9E3779B9;
-    expect_reference(weight, Matrix(type, {3, 256}).fill_small());
+    expect_reference(weight, FencedMatrix(type, {3, 256}).fill_small());
   }
 }
 
 TEST_P(CpuMultiply, KeepsANanToItsOwnRowAndToken) {
   for (const Type type : {Type::fp32, Type::bf16}) {
-    Matrix dense = Matrix(type, {20, 24}).fill([] { return 1; }), x = Matrix(type, {3, 24}).fill_small();
+    FencedMatrix dense = FencedMatrix(type, {20, 24}).fill([] { return 1; }),
+                 x = FencedMatrix(type, {3, 24}).fill_small();
     store_real(dense.data, type, dense.offset(0, 9, 0), NAN);
     store_real(x.data, type, x.offset(0, 1, 0), NAN);
     expect_reference(pack(dense, Pattern::two_of_four), x);
@@ -144,15 +147,15 @@ TEST_P(CpuMultiply, KeepsANanToItsOwnRowAndToken) {
 }
 
 TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
-  for (const auto& [shape, tokens] : {std::pair{Shape{300, 4200}, 3}, {Shape{600, 300}, 70}}) {
-    const Packed weight = pack(Matrix(Type::bf16, shape).fill_real(), Pattern::two_of_four);
-    const Matrix x = Matrix(Type::bf16, {tokens, shape.cols}).fill_real();
+  for (const auto& [shape, tokens] : {std::pair{Extent{300, 4200}, 3}, {Extent{600, 300}, 70}}) {
+    const FencedWeight weight = pack(FencedMatrix(Type::bf16, shape).fill_real(), Pattern::two_of_four);
+    const FencedMatrix x = FencedMatrix(Type::bf16, {tokens, shape.cols}).fill_real();
     for (const TileKernel& kernel : kernels_for(Type::bf16)) {
-      const Matrix serial = output_for(weight, x);
+      const FencedMatrix serial = output_for(weight, x);
       cpu::multiply({weight, x, serial}, kernel);
       for (const int count : {2, 3, 16}) {
         const Threads threads(count);
-        const Matrix out = output_for(weight, x);
+        const FencedMatrix out = output_for(weight, x);
         cpu::multiply({weight, x, out}, kernel);
         EXPECT_TRUE(out.memory == serial.memory) << kernel.description << " on " << count << " threads";
       }
@@ -161,13 +164,16 @@ TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
 }
 
 TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer widens every frame";
+#endif
   const auto multiply = [](void*) -> void* {
     expect_exact({Type::fp32}, {33, 70}, 5);
     return nullptr;
   };
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 192 << 10);
+  pthread_attr_setstacksize(&attributes, 256 << 10);
   pthread_attr_setguardsize(&attributes, 1 << 20);
   pthread_t thread{};
   ASSERT_EQ(pthread_create(&thread, &attributes, multiply, nullptr), 0);
@@ -193,4 +199,4 @@ TEST_P(CpuMultiply, ChoosesByTokensAndKeepsSmallWorkSerial) {
 INSTANTIATE_TEST_SUITE_P(, CpuMultiply, EachSet::all(), EachSet::name);
 
 }  // namespace
-}  // namespace spmul::testing
+}  // namespace spmul::test

@@ -10,12 +10,12 @@
 #include "core/error.hpp"
 #include "reference/structured.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 std::mt19937 random_bits;
 
-View view_of(Type type, Shape shape, Order order) {
+View view_of(Type type, Extent shape, Order order) {
   const auto [rows, cols, batches] = shape;
   const std::int64_t col_stride = order == Order::rows ? 1 : (order == Order::cols ? rows : 2);
   const std::int64_t row_stride = order == Order::rows ? cols : (order == Order::cols ? 1 : 2 * cols + 1);
@@ -56,27 +56,27 @@ bool FencedBytes::operator==(const FencedBytes& other) const {
   return size_ == other.size_ && std::memcmp(data_, other.data_, size_) == 0;
 }
 
-Matrix::Matrix(Type element, Shape shape, Order order)
+FencedMatrix::FencedMatrix(Type element, Extent shape, Order order)
     : View(view_of(element, shape, order)),
       memory(is_empty() ? 0 : (offset(batches - 1, rows - 1, cols - 1) + 1) * size_of(element)) {
   data = memory.data();
 }
 
-Matrix& Matrix::fill(const std::function<double()>& next) {
+FencedMatrix& FencedMatrix::fill(const std::function<double()>& next) {
   for_each_offset(*this, [&](std::int64_t index) { store_real(data, type, index, next()); });
   return *this;
 }
 
-Matrix& Matrix::fill_small() {
+FencedMatrix& FencedMatrix::fill_small() {
   return fill([] { return static_cast<int>(random_bits() % 9) - 4; });
 }
 
-Matrix& Matrix::fill_real() {
+FencedMatrix& FencedMatrix::fill_real() {
   std::uniform_real_distribution<double> uniform(-1, 1);
   return fill([&] { return uniform(random_bits) * (type == Type::int8 ? 130 : 1); });
 }
 
-Matrix& Matrix::fill_awkward() {
+FencedMatrix& FencedMatrix::fill_awkward() {
   constexpr double special[] = {0.0, -0.0, 0.0, 1, -1, 1, 2, -128, INFINITY, -INFINITY, NAN};
   for_each_offset(*this, [&](std::int64_t index) {
     const std::uint32_t bits = random_bits();
@@ -88,27 +88,28 @@ Matrix& Matrix::fill_awkward() {
   return *this;
 }
 
-std::vector<double> Matrix::values() const {
+std::vector<double> FencedMatrix::values() const {
   std::vector<double> all;
   for_each_offset(*this, [&](std::int64_t index) { all.push_back(load_real<double>(data, type, index)); });
   return all;
 }
 
-Packed::Packed(const View& shape, Pattern of)
+FencedWeight::FencedWeight(const View& shape, Pattern of)
     : PackedView{{shape.type, of, shape.rows, shape.cols}}, memory(bytes() * shape.batches) {
   data = memory.data();
   batches = shape.batches;
   batch_bytes = batches > 1 ? bytes() : 0;
 }
 
-Packed pack(const View& weight, Pattern pattern) {
-  Packed packed(weight, pattern);
+FencedWeight pack(const View& weight, Pattern pattern) {
+  FencedWeight packed(weight, pattern);
   reference::prune(weight, weight, pattern, PruneMethod::strip);
   reference::compress(weight, packed);
   return packed;
 }
 
-std::string first_difference(const Matrix& actual, const Matrix& expected, double absolute, double relative) {
+std::string first_difference(const FencedMatrix& actual, const FencedMatrix& expected, double absolute,
+                             double relative) {
   const std::vector<double> got = actual.values(), wanted = expected.values();
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i]))) continue;
@@ -120,4 +121,4 @@ std::string first_difference(const Matrix& actual, const Matrix& expected, doubl
   return "";
 }
 
-}  // namespace spmul::testing
+}  // namespace spmul::test

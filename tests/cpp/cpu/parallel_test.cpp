@@ -12,7 +12,7 @@
 
 #include "cpu/threads.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 /// Runs a task on each thread: none returns until all have started.
@@ -98,4 +98,4 @@ TEST(Fork, ChildSurvivesAnotherLibrarysPool) {
 #endif
 
 }  // namespace
-}  // namespace spmul::testing
+}  // namespace spmul::test

@@ -6,7 +6,7 @@
 
 #include "cpu/parallel.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 
 /// Sets the thread count while it lives, as PyTorch does.
 class Threads {
@@ -26,4 +26,4 @@ class Threads {
   int previous_ = cpu::thread_count();
 };
 
-}  // namespace spmul::testing
+}  // namespace spmul::test

@@ -6,24 +6,24 @@
 #include "cpu/threads.hpp"
 #include "reference/structured.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 class CpuWeights : public EachSet {
  protected:
   /// Ragged in both axes, past a block in each, batched, and empty.
-  static void for_each_weight(void (*check)(const Matrix& weight, Pattern pattern, Order order)) {
+  static void for_each_weight(void (*check)(const FencedMatrix& weight, Pattern pattern, Order order)) {
     for (const auto& [type, pattern] : all_formats) {
       for (const Order order : all_orders) {
-        for (const Shape shape : {Shape{1, 1}, {0, 8}, {8, 0}, {7, 1101}, {133, 70, 2}}) {
+        for (const Extent shape : {Extent{1, 1}, {0, 8}, {8, 0}, {7, 1101}, {133, 70, 2}}) {
           SCOPED_TRACE(concat(type, " ", pattern, ", ", shape.rows, " x ", shape.cols, ", order ", int(order)));
-          check(Matrix(type, shape, order).fill_awkward(), pattern, order);
+          check(FencedMatrix(type, shape, order).fill_awkward(), pattern, order);
         }
       }
     }
   }
 
-  static Matrix like(const View& weight, Order order) {
+  static FencedMatrix like(const View& weight, Order order) {
     return {weight.type, {weight.rows, weight.cols, weight.batches}, order};
   }
 
@@ -32,10 +32,10 @@ class CpuWeights : public EachSet {
 };
 
 TEST_P(CpuWeights, PrunesAsTheReferenceDoes) {
-  for_each_weight([](const Matrix& weight, Pattern pattern, Order order) {
-    const Matrix expected = like(weight, order);
+  for_each_weight([](const FencedMatrix& weight, Pattern pattern, Order order) {
+    const FencedMatrix expected = like(weight, order);
     for (const PruneMethod method : {PruneMethod::strip, PruneMethod::tile}) {
-      const Matrix pruned = like(weight, order);
+      const FencedMatrix pruned = like(weight, order);
       reference::prune(weight, expected, pattern, method);
       cpu::prune(weight, pruned, pattern, method);
       EXPECT_TRUE(pruned.memory == expected.memory) << first_difference(pruned, expected);
@@ -46,8 +46,8 @@ TEST_P(CpuWeights, PrunesAsTheReferenceDoes) {
 }
 
 TEST_P(CpuWeights, CompressesEvenBadGroupsAsTheReferenceDoes) {
-  for_each_weight([](const Matrix& weight, Pattern pattern, Order) {
-    const Packed packed(weight, pattern), expected(weight, pattern);
+  for_each_weight([](const FencedMatrix& weight, Pattern pattern, Order) {
+    const FencedWeight packed(weight, pattern), expected(weight, pattern);
     reference::compress(weight, expected);
     cpu::compress(weight, packed);
     EXPECT_TRUE(packed.memory == expected.memory);
@@ -55,11 +55,11 @@ TEST_P(CpuWeights, CompressesEvenBadGroupsAsTheReferenceDoes) {
 }
 
 TEST_P(CpuWeights, ExpandsAnyPositionsAsTheReferenceDoes) {
-  for_each_weight([](const Matrix& weight, Pattern pattern, Order order) {
-    const Packed packed = pack(weight, pattern);
+  for_each_weight([](const FencedMatrix& weight, Pattern pattern, Order order) {
+    const FencedWeight packed = pack(weight, pattern);
     std::uint32_t* words = packed.words(0);
     for (std::uint32_t i = 0; i < (packed.bytes() - packed.value_bytes()) / 4; i += 2) words[i] = i * 0x9E3779B9;
-    const Matrix dense = like(weight, order), expected = like(weight, order);
+    const FencedMatrix dense = like(weight, order), expected = like(weight, order);
     reference::to_dense(packed, expected);
     cpu::to_dense(packed, dense);
     EXPECT_TRUE(dense.memory == expected.memory) << first_difference(dense, expected);
@@ -67,7 +67,7 @@ TEST_P(CpuWeights, ExpandsAnyPositionsAsTheReferenceDoes) {
 }
 
 TEST_P(CpuWeights, FindsTheFirstBadGroup) {
-  for_each_weight([](const Matrix& weight, Pattern pattern, Order) {
+  for_each_weight([](const FencedMatrix& weight, Pattern pattern, Order) {
     EXPECT_EQ(cpu::first_bad_group(weight, pattern), reference::first_bad_group(weight, pattern));
     reference::prune(weight, weight, pattern, PruneMethod::strip);
     EXPECT_EQ(cpu::first_bad_group(weight, pattern), no_bad_group);
@@ -84,4 +84,4 @@ TEST_P(CpuWeights, FindsTheFirstBadGroup) {
 INSTANTIATE_TEST_SUITE_P(, CpuWeights, EachSet::all(), EachSet::name);
 
 }  // namespace
-}  // namespace spmul::testing
+}  // namespace spmul::test
