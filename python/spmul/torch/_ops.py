@@ -24,12 +24,13 @@ _TWO_OF_FOUR = 0
 _library = torch.library.Library("spmul", "DEF")
 
 
-def _define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+def _define(schema: str, run: Callable[..., Tensor], describe: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`describe` gives the results' shapes and types, for tensors that have no values."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"spmul::{name}", describe, lib=_library)
-    return getattr(torch.ops.spmul, name).default
+    operator: Callable[..., Tensor] = getattr(torch.ops.spmul, name).default
+    return operator
 
 
 def _empty_packed(weight: Tensor) -> Tensor:
@@ -84,13 +85,15 @@ def multiply(
 ) -> Tensor:
     """x @ weight.T + bias. With a `scale` the weight has 8 bits, and `x` is converted to them first."""
     weight = _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR)
-    y: Tensor
-    if scale is None:
-        y = _native.linear(x, weight, _SETTINGS[dtype], bias, None, None, None)
-    else:
-        tokens, token_scale = _native.quantize_rows(x, _TYPES[dtype])
-        y = _native.linear(tokens, weight, _SETTINGS[x.dtype], bias, scale, token_scale, None)
+    tokens, token_scale = (x, None) if scale is None else _native.quantize_rows(x, _TYPES[dtype])
+    out_dtype = dtype if scale is None else x.dtype
+    y: Tensor = _native.linear(tokens, weight, _SETTINGS[out_dtype], bias, scale, token_scale, None)
     return y
+
+
+def _multiply_pruned(x: Tensor, weight: Tensor, bias: Tensor | None, is_tiled: bool) -> Tensor:
+    rows, cols = weight.shape
+    return multiply(x, _pack(weight), rows, cols, weight.dtype, bias, None)
 
 
 def _empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
@@ -111,8 +114,8 @@ linear = _define(
 # The same product from a dense weight that is known to be 2:4, and that may need a gradient.
 pruned_linear = _define(
     "pruned_linear(Tensor x, Tensor weight, Tensor? bias, bool is_tiled) -> Tensor",
-    lambda x, weight, bias, is_tiled: multiply(x, _pack(weight), *weight.shape, weight.dtype, bias, None),
-    lambda x, weight, bias, is_tiled: _empty_product(x, *weight.shape, weight.dtype),
+    _multiply_pruned,
+    lambda x, weight, bias, is_tiled: _empty_product(x, weight.shape[0], weight.shape[1], weight.dtype),
 )
 
 
@@ -124,7 +127,7 @@ def _input_gradient(dy: Tensor, weight: Tensor, is_tiled: bool) -> Tensor:
     if not is_tiled:
         return dy @ weight
     # The gradient of a sum has strides of zero, which the fast kernels cannot address.
-    return pruned_linear(dy.contiguous(), weight.T, None, True)  # type: ignore[no-any-return]
+    return pruned_linear(dy.contiguous(), weight.T, None, True)
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -158,8 +161,10 @@ def _pruned_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-torch.library.register_autograd(linear, _linear_backward, setup_context=_save_linear, lib=_library)
-torch.library.register_autograd(pruned_linear, _pruned_linear_backward, setup_context=_save_pruned_linear, lib=_library)
+torch.library.register_autograd("spmul::linear", _linear_backward, setup_context=_save_linear, lib=_library)
+torch.library.register_autograd(
+    "spmul::pruned_linear", _pruned_linear_backward, setup_context=_save_pruned_linear, lib=_library
+)
 
 
 def is_tracing() -> bool:
