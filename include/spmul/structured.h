@@ -26,7 +26,12 @@ enum {
 };
 
 /* A compressed weight, or a batch of them, in the caller's memory. The buffer has no header and may be copied to any
- * address or device. Its bytes may change between releases: do not store them. */
+ * address or device. Its bytes may change between releases: do not store them.
+ *
+ * With `bits`, compressing also quantizes an fp16 or bf16 weight. Each `group_size` columns of a row share a scale of
+ * the weight's type: their largest magnitude over 7, or over 127 for 8 bits. A level is a value over its scale, rounded
+ * to nearest even, and stands for level * scale rounded to the weight's type. So zeros stay zero. Values that share a
+ * scale with an infinity or NaN become NaN. */
 typedef struct spmul_packed {
   void* data; /* aligned to 16 bytes */
   size_t bytes;
@@ -36,6 +41,8 @@ typedef struct spmul_packed {
   int64_t rows, cols;  /* of the dense weight */
   int64_t batches;     /* 0 and 1 both mean a single weight */
   int64_t batch_bytes; /* from one weight to the next, a multiple of 16; 0 means that they lie back to back */
+  int32_t bits;        /* of a level: 4 or 8; 0 keeps the values as they are */
+  int32_t group_size;  /* 32, 64 or a multiple of 128; 0 means one scale for each row */
 } spmul_packed;
 
 /* The size of the buffer that `weight` needs. Its data, bytes and device are not read. */

@@ -42,6 +42,7 @@ struct Packed {
   std::int64_t rows = 0, cols = 0;
   Pattern pattern = Pattern::two_of_four;
   std::int64_t batches = 1, batch_bytes = 0;
+  std::int32_t bits = 0, group_size = 0;
 };
 
 struct PruneOptions {
@@ -86,7 +87,8 @@ namespace detail {
 
 inline Argument<spmul_packed> to_c(const Packed& w) noexcept {
   return {spmul_packed{const_cast<void*>(w.data), w.bytes, static_cast<spmul_type>(w.type), w.device,
-                       static_cast<spmul_pattern>(w.pattern), w.rows, w.cols, w.batches, w.batch_bytes}};
+                       static_cast<spmul_pattern>(w.pattern), w.rows, w.cols, w.batches, w.batch_bytes, w.bits,
+                       w.group_size}};
 }
 
 inline Argument<spmul_prune_options> to_c(const PruneOptions& o) noexcept {

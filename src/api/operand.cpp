@@ -66,6 +66,22 @@ bool interleave(const DenseOperand& a, const DenseOperand& b) {
 
 bool ranges_meet(const Footprint& a, const Footprint& b) { return a.begin < b.end && b.begin < a.end; }
 
+/// The columns that share a scale, or 0 for a weight that is not quantized. The shape has been checked.
+int check_quantization(const spmul_packed& w, const char* name) {
+  require(w.bits == 0 || w.bits == 4 || w.bits == 8, name, ".bits is ", w.bits, "; expected 0, 4 or 8");
+  if (w.bits == 0) {
+    require(w.group_size == 0, name, ".group_size is ", w.group_size, ", but its bits are 0; expected 4 or 8 bits");
+    return 0;
+  }
+  if (const auto type = static_cast<Type>(w.type); type != Type::fp16 && type != Type::bf16) {
+    fail(Status::type, name, " has type ", type, "; expected fp16 or bf16 for ", w.bits, "-bit levels");
+  }
+  require(w.group_size == 32 || w.group_size == 64 || (w.group_size >= 0 && w.group_size % RecordLayout::cols == 0),
+          name, ".group_size is ", w.group_size, "; expected 32, 64, a multiple of 128, or 0 for one scale a row");
+  if (w.group_size != 0) return w.group_size;
+  return static_cast<int>(round_up(std::max<std::int64_t>(w.cols, 1), RecordLayout::cols));
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
@@ -142,7 +158,7 @@ PackedView check_packed_layout(const spmul_packed* weight, const char* name) {
   const auto type = static_cast<Type>(w.type);
   const Pattern pattern = check_pattern(w.pattern, type, name);
   const auto [batches, rows, cols] = check_shape(w.batches, w.rows, w.cols, name);
-  PackedView view{{type, pattern, rows, cols}, nullptr, batches};
+  PackedView view{{type, pattern, rows, cols, w.bits, check_quantization(w, name)}, nullptr, batches};
   if (batches > 1) {
     view.batch_bytes = w.batch_bytes == 0 ? view.bytes() : w.batch_bytes;
     require(view.batch_bytes >= view.bytes() && view.batch_bytes % 16 == 0, name, ".batch_bytes is ", w.batch_bytes,

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/group_rules.hpp"
+#include "core/weight_quantization.hpp"
 
 namespace spmul::reference {
 namespace {
@@ -33,8 +33,62 @@ void for_each_block(const View& weight, int block_rows, int block_cols, Visit vi
   }
 }
 
+template <class T>
+void quantize(const View& weight, const PackedView& packed) {
+  for (std::int64_t batch = 0; batch < packed.batches; ++batch) {
+    std::fill_n(packed.data + batch * packed.batch_bytes, packed.bytes(), std::byte{0});
+  }
+  View padded = weight;
+  padded.rows = packed.bands() * RecordLayout::rows;
+  padded.cols = packed.band_records() * RecordLayout::cols;
+  for_each_block(padded, 1, packed.scale_cols, [&](std::int64_t batch, std::int64_t row, std::int64_t first) {
+    const std::int64_t end = std::min(first + packed.scale_cols, padded.cols);
+    T group[4];
+    std::uint32_t largest = 0;
+    for (std::int64_t col = first; col < end; col += 4) {
+      read_group(weight, batch, row, col, group);
+      for (const T value : group) largest = std::max(largest, magnitude_key(value));
+    }
+    const T scale = scale_for<T>(largest, packed.bits);
+    for (std::int64_t col = first; col < end; col += 4) {
+      read_group(weight, batch, row, col, group);
+      std::int8_t levels[4];
+      for (int i = 0; i < 4; ++i) levels[i] = level_of(widen<float>(group[i]), widen<float>(scale), packed.bits);
+      RecordGroup(packed, batch, row, col).write(levels, scale.bits);
+    }
+  });
+}
+
+template <class T>
+void dequantize(const PackedView& packed, const View& weight) {
+  for_each_block(weight, 1, 4, [&](std::int64_t batch, std::int64_t row, std::int64_t col) {
+    const RecordGroup stored(packed, batch, row, col);
+    const T kept[2] = {value_of(stored.level(0), stored.scale<T>()), value_of(stored.level(1), stored.scale<T>())};
+    T group[4];
+    expand_group(kept, stored.nibble(), group);
+    write_group(weight, batch, row, col, group, ~0U);
+  });
+}
+
+template <class T>
+double quantized_dot(const Product& product, std::int64_t batch, std::int64_t token, std::int64_t feature) {
+  double sum = 0;
+  for (std::int64_t col = 0; col < product.weight.cols; col += 4) {
+    const RecordGroup stored(product.weight, batch, feature, col);
+    for (int slot = 0; slot < 2; ++slot) {
+      const std::int64_t k = col + kept_position(Pattern::two_of_four, stored.nibble(), slot);
+      if (k >= product.weight.cols) continue;
+      sum += widen<double>(value_of(stored.level(slot), stored.scale<T>())) * product.x.load<double>(batch, token, k);
+    }
+  }
+  return sum;
+}
+
 double dot(const Product& product, std::int64_t batch, std::int64_t token, std::int64_t feature) {
   const PackedView& weight = product.weight;
+  if (weight.is_quantized()) {
+    return visit_scale_type(weight.type, [&]<class T>() { return quantized_dot<T>(product, batch, token, feature); });
+  }
   const int slots = weight.group_size() / 2;
   double sum = 0;
   for (std::int64_t kept = 0; kept < weight.kept(); ++kept) {
@@ -77,6 +131,7 @@ std::int64_t first_bad_group(const View& weight, Pattern pattern) {
 }
 
 void compress(const View& weight, const PackedView& packed) {
+  if (packed.is_quantized()) return visit_scale_type(packed.type, [&]<class T>() { quantize<T>(weight, packed); });
   for (std::int64_t batch = 0; batch < packed.batches; ++batch) {
     std::fill_n(packed.values(batch, 0), packed.value_bytes(), std::byte{0});
     std::fill_n(packed.words(batch), (packed.bytes() - packed.value_bytes()) / 4, metadata::padding_word);
@@ -97,6 +152,7 @@ void compress(const View& weight, const PackedView& packed) {
 }
 
 void to_dense(const PackedView& packed, const View& weight) {
+  if (packed.is_quantized()) return visit_scale_type(packed.type, [&]<class T>() { dequantize<T>(packed, weight); });
   visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
     for_each_block(weight, 1, Size, [&](std::int64_t batch, std::int64_t row, std::int64_t col) {
       T group[Size];

@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "api/operand.hpp"
 #include "core/packed_layout.hpp"
 #include "core/view.hpp"
 #include "support/device.hpp"
@@ -126,15 +127,17 @@ class Matrix {
 /// A buffer for a dense weight's compressed form.
 class PackedWeight {
  public:
-  explicit PackedWeight(const Dense& weight, Pattern pattern = Pattern::two_of_four)
-      : packed_{nullptr, 0, weight.type, weight.device, weight.rows, weight.cols, pattern, weight.batches},
+  explicit PackedWeight(const Dense& weight, Pattern pattern = Pattern::two_of_four, int bits = 0, int group_size = 0)
+      : packed_{nullptr,        0, weight.type, weight.device, weight.rows, weight.cols, pattern,
+                weight.batches, 0, bits,        group_size},
         buffer_(weight.device, packed_bytes(packed_)) {
     packed_.data = buffer_.data();
     packed_.bytes = buffer_.size();
   }
 
-  static PackedWeight of(const Matrix& weight, Pattern pattern = Pattern::two_of_four) {
-    PackedWeight result(weight.dense(), pattern);
+  static PackedWeight of(const Matrix& weight, Pattern pattern = Pattern::two_of_four, int bits = 0,
+                         int group_size = 0) {
+    PackedWeight result(weight.dense(), pattern, bits, group_size);
     compress(weight.dense(), result.packed());
     return result;
   }
@@ -143,8 +146,9 @@ class PackedWeight {
   [[nodiscard]] const Buffer& buffer() const { return buffer_; }
 
   [[nodiscard]] PackedView view_of(Bytes& bytes) const {
-    const PackedLayout layout{packed_.type, packed_.pattern, packed_.rows, packed_.cols};
-    return {layout, bytes.data(), packed_.batches, packed_.batches > 1 ? layout.bytes() : 0};
+    PackedView view = api::check_packed_layout(detail::to_c(packed_), "weight");
+    view.data = bytes.data();
+    return view;
   }
 
  private:
