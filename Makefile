@@ -4,6 +4,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 # For CMake, such as DEFINES="SPMUL_CUDA=OFF SPMUL_WERROR=ON".
 DEFINES ?=
+BUILD ?= build/release
 RUN_CLANG_TIDY ?= run-clang-tidy-22
 
 BIN := .venv/bin
@@ -11,6 +12,7 @@ GPUS = $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 CODE = $(shell find $(wildcard bench compat examples include python/native src tests) -type f \
          -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+export SPMUL_BUILD := $(abspath $(BUILD))
 
 # $(call install,python,build folder,defines). The folder is kept, so the C++ tests and the next install reuse it.
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
@@ -32,19 +34,19 @@ $(BIN)/ruff: $(BIN)/ninja pyproject.toml
 
 # PyTorch is a large download, and the demo needs it only for a GPU's memory.
 demo: $(BIN)/ninja ## Prune, compress and multiply a real model's layers
-	$(call install,$(BIN)/python,build/release) '.$(if $(GPUS),[torch])'
+	$(call install,$(BIN)/python,$(BUILD)) '.$(if $(GPUS),[torch])'
 	$(BIN)/spmul demo
 
 package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests use
-	$(call install,$(BIN)/python,build/release,SPMUL_TESTS=ON) '.[test]'
+	$(call install,$(BIN)/python,$(BUILD),SPMUL_TESTS=ON) '.[test]'
 
 test: package ## Run every test; those that need a missing GPU are reported as skipped
-	$(BIN)/cmake --build build/release
-	$(BIN)/ctest --test-dir build/release --parallel $(JOBS) --progress --output-on-failure --no-tests=error
+	$(BIN)/cmake --build $(BUILD)
+	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --progress --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest tests/python tests/install/test_library.py
 
 install-check: package ## Install in every supported way, outside the checkout, and run the result
-	$(BIN)/cmake --build build/release
+	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/python -m pytest --verbose tests/install
 
 # Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest. Forking with threads is beyond the emulator.
@@ -103,7 +105,7 @@ lint: package $(BIN)/ruff ## Check format, lint and types
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	$(RUN_CLANG_TIDY) -quiet -j $(JOBS) -p build/release -extra-arg=-idirafter$$($(CXX) -print-file-name=include) \
+	$(RUN_CLANG_TIDY) -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-idirafter$$($(CXX) -print-file-name=include) \
 	  '^$(CURDIR)/(bench|compat|examples|python|src|tests)/.*\.(c|cpp)$$'
 
 format: $(BIN)/ruff ## Format all code
