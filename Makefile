@@ -12,6 +12,8 @@ GPUS = $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 CODE = $(shell find $(wildcard bench compat examples include python/native src tests) -type f \
          -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)')
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# pip leaves bytecode to the first import, which is quicker than compiling all of PyTorch, as long as it is kept.
+unexport PYTHONDONTWRITEBYTECODE
 export SPMUL_BUILD := $(abspath $(BUILD))
 
 # $(call install,python,build folder,defines). The folder is kept, so the C++ tests and the next install reuse it.
