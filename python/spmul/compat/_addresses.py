@@ -37,6 +37,7 @@ class Packed(ctypes.Structure):
         *_BUFFER,
         ("pattern", c_int32),
         *((name, c_int64) for name in ("rows", "cols", "batches", "batch_bytes")),
+        *((name, c_int32) for name in ("bits", "group_size")),
     )
 
 
