@@ -10,3 +10,4 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT CMAKE_CXX_FLAGS MATCHES "-fs
     set_tests_properties(Emulated.RunsWithoutAvx PROPERTIES DISABLED ON)
   endif()
 endif()
+spmul_add_test(cpu_general_test general_test.cpp)

@@ -1,0 +1,195 @@
+// The CPU's general sparse back end against the reference, for each instruction set that this processor has.
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "cpu/general/backend.hpp"
+#include "cpu/general/pieces.hpp"
+#include "cpu/instruction_set.hpp"
+#include "cpu/threads.hpp"
+#include "reference/general/backend.hpp"
+
+namespace spmul::testing {
+namespace {
+
+using namespace general;
+using Bytes = std::vector<std::uint8_t>;
+
+constexpr std::array types{Type::boolean, Type::int8, Type::uint16, Type::int32,     Type::uint64,    Type::fp16,
+                           Type::bf16,    Type::fp32, Type::fp64,   Type::complex64, Type::complex128};
+constexpr std::size_t ample_scratch = 256 << 20;
+
+const Backend& tested() { return cpu::general_backend(); }
+const reference::GeneralBackend oracle;
+Context context() { return {{}, tested().allocator({})}; }
+
+template <class Test>
+void for_each_instruction_set(Test test) {
+  for (int set = 0; set <= static_cast<int>(cpu::widest_instruction_set()); ++set) {
+    const cpu::ForcedInstructionSet forced(static_cast<cpu::InstructionSet>(set));
+    SCOPED_TRACE(cpu::name_of(cpu::instruction_set()));
+    test();
+  }
+}
+
+Bytes bytes_of(const Csr& matrix) {
+  Bytes all;
+  const auto append = [&](const void* data, std::int64_t size) {
+    all.insert(all.end(), static_cast<const std::uint8_t*>(data), static_cast<const std::uint8_t*>(data) + size);
+  };
+  append(matrix.offsets, (matrix.rows + 1) * 8);
+  append(matrix.columns, matrix.entries * 4);
+  append(matrix.values, matrix.entries * size_of(matrix.type));
+  return all;
+}
+
+void expect_same(const OwnedCsr& found, const OwnedCsr& expected) {
+  EXPECT_TRUE(bytes_of(found.view()) == bytes_of(expected.view()));
+}
+
+class CpuGeneral : public ::testing::Test {
+ protected:
+  /// Small whole numbers, whose sums are exact in any order; or else fractions, which show the order.
+  Bytes random_values(Type type, std::int64_t count, bool are_exact = true) {
+    Bytes values(count * size_of(type));
+    const auto number = [&] { return (static_cast<double>(random_() % 7) - 3) / (are_exact ? 1 : 7); };
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (is_complex(type)) {
+        store_wide(values.data(), type, i, Complex<double>{number(), number()});
+      } else if (kind_of(type) == Kind::real) {
+        store_wide(values.data(), type, i, number());
+      } else {
+        store_wide(values.data(), type, i, type == Type::boolean ? random_() % 2 : random_());
+      }
+    }
+    return values;
+  }
+
+  struct Pattern {
+    std::int64_t rows, cols, entries;
+    std::int64_t band = cols;     ///< Each row's columns lie this close together.
+    std::int64_t in_one_row = 0;  ///< How many of the entries.
+  };
+
+  /// Unsorted and repeated entries, with every third row empty. Importing them is checked on the way.
+  OwnedCsr random_matrix(Type type, const Pattern& pattern, bool are_exact = true) {
+    std::vector<std::int64_t> rows(pattern.entries), cols(pattern.entries);
+    for (std::int64_t i = 0; i < pattern.entries; ++i) {
+      const auto row = static_cast<std::int64_t>(random_() % pattern.rows);
+      rows[i] = i < pattern.in_one_row ? pattern.rows / 2 : row - (row % 3 == 1 ? 1 : 0);
+      cols[i] =
+          (rows[i] * pattern.cols / pattern.rows + static_cast<std::int64_t>(random_() % pattern.band)) % pattern.cols;
+    }
+    Bytes values = random_values(type, pattern.entries, are_exact);
+    const ForeignArrays arrays{type,  pattern.rows,        pattern.cols,        pattern.entries,
+                               false, {rows.data(), true}, {cols.data(), true}, values.data()};
+    OwnedCsr matrix = tested().import_arrays(context(), arrays);
+    expect_same(matrix, oracle.import_arrays(context(), arrays));
+    return matrix;
+  }
+
+  /// With a gap after each row or column, which must stay as it is.
+  static View view_of(Bytes& memory, Type type, std::int64_t rows, std::int64_t cols, bool is_by_rows) {
+    const std::int64_t row_stride = is_by_rows ? cols + 1 : 1, col_stride = is_by_rows ? 1 : rows + 1;
+    return {memory.data(), type, 1, rows, cols, 0, rows > 1 ? row_stride : 0, cols > 1 ? col_stride : 0};
+  }
+
+  static Bytes product(const Backend& backend, const Csr& a, const View& b, Bytes out, bool is_by_rows, bool scales) {
+    const View view = view_of(out, a.type, a.rows, b.cols, is_by_rows);
+    const Scaling scaling = scales ? Scaling{view, {2, 2}, Factor::one(), view} : Scaling{view};
+    backend.multiply_dense(context(), a, backend.analyse(context(), a).get(), b, scaling);
+    return out;
+  }
+
+  /// The bits of `variant` choose the order of B, the order of the result, and whether it is scaled.
+  void check_dense_product(const Csr& a, std::int64_t width, int variant) {
+    Bytes b_memory = random_values(a.type, (a.cols + 1) * (width + 1));
+    const Bytes out = random_values(a.type, (a.rows + 1) * (width + 1));
+    const View b = view_of(b_memory, a.type, a.cols, width, (variant & 1) == 0);
+    const bool is_by_rows = (variant & 2) == 0, scales = (variant & 4) != 0;
+    const Bytes expected = product(oracle, a, b, out, is_by_rows, scales);
+    for_each_instruction_set([&] {
+      EXPECT_TRUE(product(tested(), a, b, out, is_by_rows, scales) == expected)
+          << "type " << static_cast<int>(a.type) << ", width " << width << ", variant " << variant;
+    });
+  }
+
+ private:
+  std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed): tests must repeat.
+};
+
+TEST_F(CpuGeneral, EveryWidthOfPanelMatchesTheReference) {
+  for (const Type type : types) {
+    const OwnedCsr a = random_matrix(type, {9, 30, 90});
+    for (int width = 1; width <= 140; ++width) {
+      for (const int variant : {0, 1 + width % 7}) check_dense_product(a.view(), width, variant);
+    }
+  }
+}
+
+TEST_F(CpuGeneral, EveryWayToDivideAndPackMatchesTheReference) {
+  constexpr std::int64_t long_row = 3 * cpu::Piece::most_entries;
+  const std::array<Pattern, 5> patterns{
+      {{2500, 40, 9000}, {5, 20000, long_row + 50, 20000, long_row}, {6, 3000, 40}, {7, 5, 0}, {3, 0, 0}}};
+  for (const Type type : {Type::boolean, Type::bf16, Type::fp32, Type::complex128}) {
+    for (const Pattern& pattern : patterns) {
+      const OwnedCsr a = random_matrix(type, pattern);
+      for (int variant = 0; variant < 8; ++variant) check_dense_product(a.view(), 1 + variant % 3, variant);
+      for (const int variant : {0, 7}) check_dense_product(a.view(), type == Type::complex128 ? 19 : 131, variant);
+    }
+  }
+}
+
+TEST_F(CpuGeneral, TheThreadCountDoesNotChangeTheBits) {
+  const OwnedCsr a = random_matrix(Type::fp32, {3000, 40000, 90000, 40000, 40000}, false);
+  for (const int width : {1, 20}) {
+    Bytes b_memory = random_values(Type::fp32, (a.cols + 1) * (width + 1), false);
+    const View b = view_of(b_memory, Type::fp32, a.cols, width, true);
+    const auto with = [&](int count) {
+      const Threads threads(count);
+      return product(tested(), a.view(), b, Bytes((a.rows + 1) * (width + 1) * 4), true, false);
+    };
+    EXPECT_TRUE(with(1) == with(5));
+  }
+}
+
+TEST_F(CpuGeneral, EveryAccumulatorGivesTheBitsOfTheReference) {
+  // Scattered, clustered, and so wide that short rows merge, or that all do.
+  const std::array<Pattern, 4> right_factors{
+      {{200, 9000, 1500}, {200, 9000, 4000, 90}, {200, 300000, 30000, 300000, 29500}, {200, INT32_MAX, 900}}};
+  for (const Type type : types) {
+    for (const Pattern& pattern : right_factors) {
+      if (pattern.in_one_row > 0 && type != Type::fp32) continue;
+      const OwnedCsr a = random_matrix(sum_type(type), {500, 200, pattern.band == 90 ? 4000 : 1500}, false);
+      const OwnedCsr b = random_matrix(sum_type(type), pattern, false);
+      const OwnedCsr expected = oracle.multiply_sparse(context(), a.view(), b.view(), type, ample_scratch);
+      for_each_instruction_set([&] {
+        for (const std::size_t scratch : {ample_scratch, std::size_t{1}}) {
+          const Threads threads(3);
+          expect_same(tested().multiply_sparse(context(), a.view(), b.view(), type, scratch), expected);
+        }
+      });
+    }
+  }
+}
+
+TEST_F(CpuGeneral, ConversionsMatchTheReference) {
+  for (const Type type : types) {
+    const OwnedCsr a = random_matrix(type, {300, 200, 2000}), b = random_matrix(type, {300, 200, 3000});
+    expect_same(tested().transpose(context(), a.view()), oracle.transpose(context(), a.view()));
+    expect_same(tested().add(context(), a.view(), b.view()), oracle.add(context(), a.view(), b.view()));
+    for (const bool is_by_rows : {true, false}) {
+      Bytes found = random_values(type, 301 * 201), expected = found;
+      const View dense = view_of(found, type, 300, 200, is_by_rows);
+      expect_same(tested().from_dense(context(), dense), oracle.from_dense(context(), dense));
+      tested().to_dense(context(), a.view(), dense);
+      oracle.to_dense(context(), a.view(), view_of(expected, type, 300, 200, is_by_rows));
+      EXPECT_TRUE(found == expected);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace spmul::testing
