@@ -4,6 +4,7 @@ PYTHON ?= python3
 JOBS ?= $(shell nproc)
 # For CMake, such as DEFINES="SPMUL_CUDA=OFF SPMUL_WERROR=ON".
 DEFINES ?=
+JULIA ?= julia
 BUILD ?= build/release
 RUN_CLANG_TIDY ?= run-clang-tidy-22
 
@@ -20,7 +21,7 @@ export SPMUL_BUILD := $(abspath $(BUILD))
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
             $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
 
-.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check lint format clean
+.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check julia-check lint format clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -101,6 +102,12 @@ gpu-check: ## Run every GPU test, offline; fails without a GPU
 	cmake --build build/gpu-check
 	ctest --test-dir build/gpu-check -R Gpu --progress --output-on-failure --no-tests=error
 	$(GPU_PYTHON) -m pytest -m gpu
+
+julia-check: $(BIN)/ninja ## Test the Julia package on the CPU, with the Julia that JULIA names
+	$(if $(shell command -v $(JULIA)),,$(error julia-check needs Julia 1.10 or later; set JULIA to its path))
+	$(call install,$(BIN)/python,build/release) --no-deps .
+	SPMUL_LIBRARY=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/spmul/lib/libspmul.so.0 \
+	  $(JULIA) --startup-file=no --project=julia julia/test/runtests.jl
 
 lint: package $(BIN)/ruff ## Check format, lint and types
 	@$(BIN)/clang-format --dry-run --Werror $(CODE)
