@@ -22,3 +22,4 @@ endfunction()
 
 add_subdirectory(cpu)
 add_subdirectory(structured)
+add_subdirectory(general)

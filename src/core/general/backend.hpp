@@ -16,7 +16,7 @@ class PendingWork {
  public:
   virtual ~PendingWork() = default;
   /// Includes all that is on the queue now. Any thread may call it.
-  virtual void add(Queue queue) = 0;
+  virtual void add(Queue queue) noexcept = 0;
 };
 
 /// The general sparse operations of one kind of device. The front door has checked the arguments, and reduces every

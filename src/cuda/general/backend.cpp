@@ -1,9 +1,73 @@
 #include "cuda/general/backend.hpp"
 
-#include "core/error.hpp"
+#include "cuda/general/operations.hpp"
+#include "cuda/runtime.hpp"
 
 namespace spmul::cuda {
+namespace {
 
-const general::Backend& general_backend() { fail(Status::device, "this build has no general sparse GPU kernels"); }
+using namespace general;
+
+template <class Operation, class... Arguments>
+auto on_its_gpu(Operation operation, const Context& context, const Arguments&... arguments) {
+  const DeviceScope scope(context.queue);
+  return operation(context, arguments...);
+}
+
+class GeneralBackend final : public Backend {
+ public:
+  [[nodiscard]] OwnedCsr import_arrays(const Context& context, const ForeignArrays& arrays) const override {
+    return on_its_gpu(device::import_arrays, context, arrays);
+  }
+  void export_indices(const Context& context, const Csr& matrix, const ForeignArrays& arrays) const override {
+    on_its_gpu(device::export_indices, context, matrix, arrays);
+  }
+  [[nodiscard]] OwnedCsr from_dense(const Context& context, const View& dense) const override {
+    return on_its_gpu(device::from_dense, context, dense);
+  }
+  void to_dense(const Context& context, const Csr& matrix, const View& dense) const override {
+    on_its_gpu(device::to_dense, context, matrix, dense);
+  }
+  [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override {
+    return on_its_gpu(device::transpose, context, matrix);
+  }
+  [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override {
+    return on_its_gpu(device::add, context, a, b);
+  }
+  void combine(const Context& context, const Combination& combination) const override {
+    on_its_gpu(device::combine, context, combination);
+  }
+  [[nodiscard]] std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix) const override {
+    return on_its_gpu(device::analyse, context, matrix);
+  }
+  void multiply_dense(const Context& context, const Csr& a, const Analysis* analysis, const View& b,
+                      const Scaling& scaling) const override {
+    on_its_gpu(device::multiply_dense, context, a, *analysis, b, scaling);
+  }
+  [[nodiscard]] OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
+                                         std::size_t scratch_bytes) const override {
+    return on_its_gpu(device::multiply_sparse, context, a, b, type, scratch_bytes);
+  }
+
+  [[nodiscard]] Allocator allocator(const Allocator& offered) const override {
+    return offered.allocate != nullptr ? offered : device::pool_allocator();
+  }
+  void require_can_wait(Queue queue, const char* operation) const override {
+    const DeviceScope scope(queue);
+    require_not_capturing(queue, operation);
+  }
+  void wait(Queue queue) const override {
+    const DeviceScope scope(queue);
+    device::wait(queue);
+  }
+  [[nodiscard]] std::unique_ptr<PendingWork> track_work() const override { return device::track_work(); }
+};
+
+}  // namespace
+
+const general::Backend& general_backend() {
+  static const GeneralBackend backend;
+  return backend;
+}
 
 }  // namespace spmul::cuda

@@ -1,0 +1,162 @@
+// Products with a dense matrix: the analysis, the choice of kernel, and the steps before and after it.
+#include <bit>
+#include <cstdlib>
+
+#include "cuda/general/operations.hpp"
+#include "cuda/general/tile.cuh"
+
+namespace spmul::general::device {
+namespace {
+
+/// The columns of a wide product are taken in slabs whose scratch is about this large.
+constexpr std::int64_t slab_bytes = 256 << 20;
+
+struct Tiling final : Analysis {
+  int spacing = 0;
+  std::int64_t tiles = 0;
+  int split_rows = 0;
+  Buffer cuts;
+  Buffer finishers;  ///< For each split row, the tile in which it ends.
+
+  [[nodiscard]] std::size_t bytes() const override { return cuts.bytes() + finishers.bytes(); }
+};
+
+/// Adds up the parts of split rows. A warp takes `width` columns of one row, and its other lanes share the tiles.
+template <class T>
+__global__ void finish_split_rows(const __grid_constant__ TiledProduct product, const std::int32_t* finishers,
+                                  int split_rows, int spacing, int width) {
+  using Sum = SumOf<T>;
+  const std::int64_t warp = thread_in_grid() / warp_size;
+  if (warp >= split_rows) return;
+  const int lane = threadIdx.x % warp_size, col = blockIdx.y * width + lane % width;
+  const std::int64_t last = finishers[warp], row = product.cuts[last].row;
+  const bool exists = col < product.scaling.out.cols;
+  Sum sum{};
+  if (exists) {
+#pragma unroll 8
+    for (std::int64_t tile = steps_before(product.a, row) / spacing + lane / width; tile < last;
+         tile += warp_size / width) {
+      sum += product.part<Sum>(tile, TiledProduct::tail, col);
+    }
+  }
+  sum = sum_across_lanes(sum, width, warp_size);
+  if (exists && lane < width)
+    product.scaling.store<T>(row, col, sum + product.part<Sum>(last, TiledProduct::head, col));
+}
+
+void finish(const Context& context, const TiledProduct& product, const Tiling& tiling) {
+  constexpr int threads = 128;
+  const auto cols = static_cast<unsigned>(product.scaling.out.cols);
+  const int width = std::min<int>(warp_size, std::bit_ceil(cols));
+  const dim3 blocks(ceil_div(tiling.split_rows, threads / warp_size), ceil_div(cols, width));
+  visit_element_type(product.a.type, [&]<class T>() {
+    launch(context, finish_split_rows<T>, blocks, threads, product, tiling.finishers.data<std::int32_t>(),
+           tiling.split_rows, tiling.spacing, width);
+  });
+}
+
+constexpr int square = 32, repack_threads = 256;
+
+/// Copies a square at a time through shared memory, so that reads and writes are both coalesced. The columns that `to`
+/// has beyond those of `from` become zero.
+template <class T>
+__global__ void __launch_bounds__(repack_threads) repack_kernel(View from, View to, bool read_down) {
+  __shared__ T staged[square][square + 1];
+  const std::int64_t first_row = std::int64_t{blockIdx.x} * square, first_col = blockIdx.y * square;
+  const int across = threadIdx.x % square;
+#pragma unroll
+  for (int k = 0; k < square * square / repack_threads; ++k) {
+    const int line = (k * repack_threads + threadIdx.x) / square;
+    const int r = read_down ? across : line, c = read_down ? line : across;
+    const bool exists = first_row + r < from.rows && first_col + c < from.cols;
+    staged[r][c] = exists ? from.at<T>(0, first_row + r, first_col + c) : T{};
+  }
+  __syncthreads();
+  for (int r = threadIdx.x / square; r < square; r += repack_threads / square) {
+    if (first_row + r < to.rows && first_col + across < to.cols) {
+      to.at<T>(0, first_row + r, first_col + across) = staged[r][across];
+    }
+  }
+}
+
+/// A copy of `from` in `memory`, as multiply_packed_rows needs it.
+View repack(const Context& context, const View& from, void* memory) {
+  const View to = row_major_view(memory, from.type, from.rows, round_up(from.cols, pack_elements(size_of(from.type))));
+  const dim3 blocks(ceil_div(to.rows, square), ceil_div(to.cols, square));
+  const bool read_down = std::abs(from.row_stride) < std::abs(from.col_stride);
+  visit_element_type(
+      from.type, [&]<class T>() { launch(context, repack_kernel<T>, blocks, repack_threads, from, to, read_down); });
+  return to;
+}
+
+View columns_of(View view, std::int64_t first, std::int64_t count) {
+  if (view.is_present()) view.data = static_cast<std::byte*>(view.data) + first * view.col_stride * size_of(view.type);
+  view.cols = count;
+  return view;
+}
+
+enum class Method { by_columns, by_rows, by_repacked_rows };
+
+Method choose_method(const Csr& a, const View& b) {
+  const int size = size_of(a.type), pack = pack_elements(size);
+  if (b.cols == 1) return Method::by_columns;
+  if (b.has_aligned_rows(pack * size) && b.cols % pack == 0) return Method::by_rows;
+  // Gathering an element costs a 32-byte sector, and copying one costs a read and a write.
+  return a.entries * 32 <= b.rows * 2 * size ? Method::by_columns : Method::by_repacked_rows;
+}
+
+}  // namespace
+
+std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix) {
+  auto tiling = std::make_unique<Tiling>();
+  const int spacing = tiling->spacing = cut_spacing(matrix, cuda::card(context.queue.device.index).multiprocessors);
+  const std::int64_t tiles = tiling->tiles = count_tiles(matrix, spacing);
+  tiling->cuts = Buffer(context, tiles + 1, sizeof(Cut));
+  tiling->finishers = Buffer(context, tiles, sizeof(std::int32_t));
+  auto* cuts = tiling->cuts.data<Cut>();
+  auto* finishers = tiling->finishers.data<std::int32_t>();
+
+  const Scratch<int> split_rows(context, 1);
+  fill_bytes(context, split_rows.data(), 0, sizeof(int));
+  for_each_index(context, tiles + 1, [=, count = split_rows.data()] __device__(std::int64_t tile) {
+    const Cut cut = cuts[tile] = find_cut(matrix, spacing, tile);
+    if (finishes_split_row(matrix, spacing, tile, cut)) {
+      finishers[atomicAdd(count, 1)] = static_cast<std::int32_t>(tile);
+    }
+  });
+  tiling->split_rows = read_back(context, split_rows.data());
+  tiling->cuts.forget_stream();
+  tiling->finishers.forget_stream();
+  return tiling;
+}
+
+void multiply_dense(const Context& context, const Csr& a, const Analysis& analysis, const View& b,
+                    const Scaling& scaling) {
+  const auto& tiling = static_cast<const Tiling&>(analysis);
+  const Method method = choose_method(a, b);
+  const int pack = pack_elements(size_of(a.type));
+  const std::int64_t parts_per_column = tiling.split_rows > 0 ? tiling.tiles * TiledProduct::parts_per_tile : 0;
+  const std::int64_t part_bytes = parts_per_column * size_of(sum_type(a.type));
+  const std::int64_t copy_bytes = method == Method::by_repacked_rows ? b.rows * size_of(a.type) : 0;
+  const std::int64_t affordable = std::min(slab_bytes / (part_bytes + copy_bytes + 1), most_blocks_in_y);
+  const std::int64_t slab = std::min<std::int64_t>(b.cols, std::bit_floor<std::uint64_t>(affordable | pack));
+
+  Scratch<std::byte> parts, copy;
+  if (part_bytes > 0) parts = {context, slab * part_bytes};
+  if (copy_bytes > 0) copy = {context, round_up(slab, pack) * copy_bytes};
+  for (std::int64_t first = 0; first < b.cols; first += slab) {
+    const std::int64_t count = std::min(slab, b.cols - first);
+    const Scaling slab_scaling{columns_of(scaling.out, first, count), scaling.alpha, scaling.beta,
+                               columns_of(scaling.c, first, count)};
+    TiledProduct product{a,           columns_of(b, first, count), slab_scaling, tiling.cuts.data<Cut>(), tiling.tiles,
+                         parts.data()};
+    if (method == Method::by_repacked_rows) product.b = repack(context, product.b, copy.data());
+    if (method == Method::by_columns)
+      multiply_columns(context, product);
+    else
+      multiply_packed_rows(context, product);
+    finish(context, product, tiling);
+  }
+}
+
+}  // namespace spmul::general::device

@@ -1,0 +1,164 @@
+// Sparse x dense. A block takes one tile of the sparse matrix and one panel of the dense one's columns.
+//
+// `width` neighbouring lanes span the panel, with a pack of up to 16 bytes each, so a row of b is read in whole
+// sectors. A segment goes to `ways` such groups within a warp, which take its entries in turn. The few segments that
+// would hold up the block are put aside, and then shared by all of it.
+#include <bit>
+
+#include "cuda/general/tile.cuh"
+
+namespace spmul::general::device {
+namespace {
+
+/// Rows of b that each thread has on their way from memory at once.
+constexpr int loads_in_flight = 8;
+/// Up to this many entries for each way, a segment is not worth the two barriers of sharing it.
+constexpr int few_entries = 32;
+constexpr int warps = tile_threads / warp_size;
+
+template <class T>
+constexpr int pack_size = pack_elements(sizeof(T));
+
+template <class T>
+struct alignas(pack_size<T> * sizeof(T)) Pack {
+  T elements[pack_size<T>];
+};
+
+template <class T>
+struct Sums {
+  SumOf<T> elements[pack_size<T>];
+};
+
+template <class T>
+struct Staged {
+  std::int32_t columns[most_tile_entries];
+  SumOf<T> values[most_tile_entries];
+};
+
+/// One pack of the sum of every `step`th entry's product, from `begin` on.
+template <class T>
+__device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int step, const T* b, std::int64_t stride) {
+  using Bits = Word<sizeof(Pack<T>)>;
+  Sums<T> sums{};
+  [[maybe_unused]] std::uint64_t truths = 0;
+  for (; begin < end; begin += loads_in_flight * step) {
+    Bits loaded[loads_in_flight];
+#pragma unroll
+    for (int k = 0; k < loads_in_flight; ++k) {
+      const int i = begin + k * step;
+      if (i < end) loaded[k] = __ldg(reinterpret_cast<const Bits*>(b + staged.columns[i] * stride));
+    }
+#pragma unroll
+    for (int k = 0; k < loads_in_flight; ++k) {
+      const int i = begin + k * step;
+      if (i >= end) continue;
+      const SumOf<T> value = staged.values[i];
+      if constexpr (std::is_same_v<T, Bool>) {  // Unpacking bytes would take longer than loading them.
+        truths |= value != 0 ? bit_cast<std::uint64_t>(loaded[k]) : 0;
+      } else {
+        const auto pack = bit_cast<Pack<T>>(loaded[k]);
+#pragma unroll
+        for (int j = 0; j < pack_size<T>; ++j) sums.elements[j] += value * to_sum(pack.elements[j]);
+      }
+    }
+  }
+  if constexpr (std::is_same_v<T, Bool>) {
+#pragma unroll
+    for (int j = 0; j < pack_size<T>; ++j) sums.elements[j] = (truths >> 8 * j & 0xff) != 0;
+  }
+  return sums;
+}
+
+template <class T>
+__device__ void add_across_lanes(Sums<T>& sums, int step, int end) {
+  for (; step < end; step *= 2) {
+#pragma unroll
+    for (SumOf<T>& sum : sums.elements) sum = sum_across_lanes(sum, step, 2 * step);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(tile_threads)
+    spmm_kernel(const __grid_constant__ TiledProduct product, int width, bool can_store_packs) {
+  __shared__ Staged<T> staged;
+  __shared__ Tile::Bounds bounds;
+  __shared__ Sums<T> warp_sums[warps][warp_size];
+  __shared__ std::uint16_t put_aside[most_tile_entries / few_entries];
+  __shared__ int put_aside_count;
+  const Tile tile(product);
+  const int thread = threadIdx.x;
+
+#pragma unroll 4
+  for (int i = thread; i < tile.entries(); i += tile_threads) {
+    staged.columns[i] = load_once(tile.columns() + i);
+    staged.values[i] = to_sum(load_once(tile.values<T>() + i));
+  }
+  tile.stage(bounds);
+  if (thread == 0) put_aside_count = 0;
+  __syncthreads();
+
+  const View& out = product.scaling.out;
+  const int width_shift = floor_log2(width), panel_col = blockIdx.y * width * pack_size<T>;
+  const int col = panel_col + (thread & (width - 1)) * pack_size<T>;
+  const bool has_columns = col < out.cols;
+  const T* b = static_cast<const T*>(product.b.data) + col;
+
+  const int threads = max(width, tile.threads_per_segment()), shift = floor_log2(threads);
+  const int ways = threads >> width_shift, way = (thread & (threads - 1)) >> width_shift;
+  const int longest = max(few_entries * ways, 2 * tile.entries() * threads / tile_threads);
+  for (int first = 0; first < tile.segments(); first += tile_threads >> shift) {
+    const int segment = first + (thread >> shift);
+    const bool exists = segment < tile.segments() && has_columns;
+    const int begin = exists ? bounds[segment] : 0, end = exists ? bounds[segment + 1] : 0;
+    const bool is_long = end - begin > longest;
+    if (is_long && (thread & (threads - 1)) == 0) put_aside[atomicAdd(&put_aside_count, 1)] = segment;
+    Sums<T> sums = accumulate(staged, begin + way, is_long ? begin : end, ways, b, product.b.row_stride);
+    add_across_lanes(sums, width, threads);
+    if (!exists || is_long || way != 0) continue;
+
+    if (can_store_packs && tile.is_whole_row(segment)) {
+      Pack<T> pack;
+#pragma unroll
+      for (int j = 0; j < pack_size<T>; ++j) pack.elements[j] = from_sum<T>(sums.elements[j]);
+      using Bits = Word<sizeof(pack)>;
+      __stcs(reinterpret_cast<Bits*>(&out.at<T>(0, tile.row(segment), col)), bit_cast<Bits>(pack));
+    } else {
+#pragma unroll
+      for (int j = 0; j < pack_size<T>; ++j) {
+        if (col + j < out.cols) tile.store<T>(segment, col + j, sums.elements[j]);
+      }
+    }
+  }
+  __syncthreads();
+
+  for (int i = 0; i < put_aside_count; ++i) {
+    const int segment = put_aside[i];
+    Sums<T> sums = accumulate(staged, bounds[segment] + (thread >> width_shift), has_columns ? bounds[segment + 1] : 0,
+                              tile_threads >> width_shift, b, product.b.row_stride);
+    add_across_lanes(sums, width, warp_size);
+    warp_sums[thread / warp_size][thread % warp_size] = sums;
+    __syncthreads();
+    if (thread < width * pack_size<T> && panel_col + thread < out.cols) {
+      SumOf<T> sum{};
+      for (const auto& lanes : warp_sums) sum += lanes[thread / pack_size<T>].elements[thread % pack_size<T>];
+      tile.store<T>(segment, panel_col + thread, sum);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void multiply_packed_rows(const Context& context, const TiledProduct& product) {
+  const View& out = product.scaling.out;
+  visit_element_type(product.a.type, [&]<class T>() {
+    const auto packs = static_cast<unsigned>(ceil_div(out.cols, pack_size<T>));
+    const int width = std::min<int>(warp_size, std::bit_ceil(packs));
+    const bool can_store_packs =
+        product.scaling.is_plain() && out.has_aligned_rows(sizeof(Pack<T>)) && out.cols % pack_size<T> == 0;
+    launch(context, spmm_kernel<T>, dim3(product.tiles, ceil_div(packs, width)), tile_threads, product, width,
+           can_store_packs);
+  });
+}
+
+}  // namespace spmul::general::device
