@@ -66,7 +66,7 @@ typedef enum CUSPARSELT_AS_INT { CUSPARSELT_SPARSITY_50_PERCENT = 0 } cusparseLt
 
 typedef enum CUSPARSELT_AS_INT {
   CUSPARSELT_MAT_NUM_BATCHES = 0, /* int32_t */
-  CUSPARSELT_MAT_BATCH_STRIDE = 1 /* int64_t, in elements; 0 makes one matrix serve every batch */
+  CUSPARSELT_MAT_BATCH_STRIDE = 1 /* int64_t, in elements; by default back to back; 0 shares one matrix */
 } cusparseLtMatDescAttribute_t;
 
 /* The sizes are those of the matrix as it is stored: before op, and before compression. */
@@ -101,16 +101,17 @@ typedef enum CUSPARSELT_AS_INT {
   CUSPARSELT_MATMUL_MATRIX_SCALE_VEC64_UE8M0 = 3  /* not supported */
 } cusparseLtMatmulMatrixScale_t;
 
+/* A feature is a row of D if A is structured, and a column if B is. Of ReLU and GeLU, the one set last applies. */
 typedef enum CUSPARSELT_AS_INT {
   CUSPARSELT_MATMUL_ACTIVATION_RELU = 0,            /* int32_t: 0 where x <= threshold, else min(x, upper bound) */
   CUSPARSELT_MATMUL_ACTIVATION_RELU_UPPERBOUND = 1, /* float */
   CUSPARSELT_MATMUL_ACTIVATION_RELU_THRESHOLD = 2,  /* float */
   CUSPARSELT_MATMUL_ACTIVATION_GELU = 3,            /* int32_t */
   CUSPARSELT_MATMUL_ACTIVATION_GELU_SCALING = 4,    /* float: multiplies the result of GeLU */
-  CUSPARSELT_MATMUL_ALPHA_VECTOR_SCALING = 5,       /* int32_t: alpha is device memory, a float for each row of D */
-  CUSPARSELT_MATMUL_BETA_VECTOR_SCALING = 6,        /* int32_t: so is beta */
+  CUSPARSELT_MATMUL_ALPHA_VECTOR_SCALING = 5,       /* int32_t: alpha is device memory, a float for each feature */
+  CUSPARSELT_MATMUL_BETA_VECTOR_SCALING = 6,        /* int32_t: so is beta, which a vector alpha otherwise ignores */
   CUSPARSELT_MATMUL_BIAS_STRIDE = 7,                /* int64_t, in elements, from one batch to the next */
-  CUSPARSELT_MATMUL_BIAS_POINTER = 8,               /* void*: a value for each row of D, of C's type or else float */
+  CUSPARSELT_MATMUL_BIAS_POINTER = 8,               /* void*: a value for each feature, of C's type or else float */
   CUSPARSELT_MATMUL_SPARSE_MAT_POINTER = 9,         /* void*: never read */
   CUSPARSELT_MATMUL_A_SCALE_MODE = 10,              /* each mode is a cusparseLtMatmulMatrixScale_t */
   CUSPARSELT_MATMUL_B_SCALE_MODE = 11,
@@ -178,7 +179,8 @@ cusparseStatus_t cusparseLtMatmulAlgGetAttribute(const cusparseLtHandle_t* handl
 
 /* Plans */
 
-/* A plan serves any number of weights of its shape, on any number of threads at once. */
+/* A plan serves any number of weights of its shape, on any number of threads at once. It copies the descriptor,
+ * but if that has a bias then, each multiply takes the BIAS_POINTER that the descriptor has at the time. */
 cusparseStatus_t cusparseLtMatmulPlanInit(const cusparseLtHandle_t* handle, cusparseLtMatmulPlan_t* plan,
                                           const cusparseLtMatmulDescriptor_t* matmul,
                                           const cusparseLtMatmulAlgSelection_t* selection);

@@ -1,6 +1,5 @@
 // The attributes of matrices, products and selections. A setter changes a copy, so a refused value leaves no trace.
 #include "objects.hpp"
-#include "types.hpp"
 
 using namespace spmul::dropin;
 
@@ -73,7 +72,9 @@ void accept(const Matrix& matrix, cusparseLtMatDescAttribute_t) {
 
 void accept(Matmul& matmul, cusparseLtMatmulDescAttribute_t attribute) {
   Epilogue& e = matmul.epilogue;
-  require(e.bias_stride >= 0, "BIAS_STRIDE is ", e.bias_stride, "; expected at least 0");
+  const std::int64_t features = matmul.weight().rows;
+  require(e.bias_stride == 0 || e.bias_stride >= features, "BIAS_STRIDE is ", e.bias_stride,
+          "; expected 0, or at least ", features);
   for (const std::int32_t mode : e.scale_modes) {
     require(mode >= CUSPARSELT_MATMUL_SCALE_NONE && mode <= CUSPARSELT_MATMUL_MATRIX_SCALE_VEC64_UE8M0,
             "a SCALE_MODE is ", mode, "; expected a value of cusparseLtMatmulMatrixScale_t");
@@ -81,15 +82,17 @@ void accept(Matmul& matmul, cusparseLtMatmulDescAttribute_t attribute) {
                       ", but spmul has no block scales");
   }
   if (attribute == CUSPARSELT_MATMUL_ACTIVATION_GELU_SCALING) e.gelu = 1;
+  if (e.relu != 0 && e.gelu != 0) (attribute == CUSPARSELT_MATMUL_ACTIVATION_RELU ? e.gelu : e.relu) = 0;
   if (e.beta_is_vector != 0) e.alpha_is_vector = 1;
   for (std::int32_t* flag : {&e.relu, &e.gelu, &e.alpha_is_vector, &e.beta_is_vector}) *flag = *flag != 0 ? 1 : 0;
+  matmul.bias_seal = matmul.seal();
 }
 
 void accept(const Selection& s, cusparseLtMatmulAlgAttribute_t attribute) {
   require(attribute != CUSPARSELT_MATMUL_ALG_CONFIG_MAX_ID, "attribute is ALG_CONFIG_MAX_ID, which is read only");
   require(s.config_id >= 0 && s.config_id < s.config_max_id, "ALG_CONFIG_ID is ", s.config_id, "; expected 0 to ",
           s.config_max_id - 1);
-  require(s.split_k >= 1, "SPLIT_K is ", s.split_k, "; expected at least 1");
+  require(s.split_k >= 1 || s.split_k == unset_split_k, "SPLIT_K is ", s.split_k, "; expected -1, or at least 1");
   require(s.split_k_mode > CUSPARSELT_INVALID_MODE && s.split_k_mode <= CUSPARSELT_STREAMK, "SPLIT_K_MODE is ",
           s.split_k_mode, "; expected 1 to 6");
   require(s.split_k_buffers >= 0, "SPLIT_K_BUFFERS is ", s.split_k_buffers, "; expected at least 0");

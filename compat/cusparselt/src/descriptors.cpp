@@ -29,8 +29,7 @@ Matrix describe(std::int64_t rows, std::int64_t cols, std::int64_t ld, std::uint
   const std::array<std::pair<const char*, std::int64_t>, 3> sizes{{{"rows", rows}, {"cols", cols}, {"ld", ld}}};
   for (const auto& [name, size] : sizes) require(size > 0, name, " is ", size, "; expected a positive size");
   require(ld >= (is_row_major ? cols : rows), "ld is ", ld, "; expected at least ", is_row_major ? cols : rows);
-  require(alignment > 0, "alignment is 0; expected a multiple of 16");
-  require_supported(alignment % 16 == 0, "alignment is ", alignment, "; expected a multiple of 16");
+  require_supported(alignment > 0 && alignment % 16 == 0, "alignment is ", alignment, "; expected a multiple of 16");
 
   const int multiple = (is_structured ? 32 : 16) / element_type.bytes;
   for (const auto& [name, size] : sizes) {
@@ -41,6 +40,7 @@ Matrix describe(std::int64_t rows, std::int64_t cols, std::int64_t ld, std::uint
   return {.rows = rows,
           .cols = cols,
           .ld = ld,
+          .batch_stride = ld * (is_row_major ? rows : cols),
           .type = static_cast<std::int16_t>(element_type.native),
           .is_row_major = is_row_major,
           .is_structured = is_structured};
@@ -126,7 +126,8 @@ cusparseStatus_t cusparseLtMatmulDescriptorInit(const cusparseLtHandle_t* handle
     const Matmul described{.a = apply_op(op_a, load<Matrix>(a, "a"), "op_a"),
                            .b = apply_op(op_b, load<Matrix>(b, "b"), "op_b"),
                            .c = load<Matrix>(c, "c"),
-                           .d = load<Matrix>(d, "d")};
+                           .d = load<Matrix>(d, "d"),
+                           .serial = new_serial()};
     require(compute >= CUSPARSE_COMPUTE_32I && compute <= CUSPARSE_COMPUTE_32F, "compute is ", compute,
             "; expected CUSPARSE_COMPUTE_32I, _16F or _32F");
     check_shapes(described);

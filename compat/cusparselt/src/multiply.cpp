@@ -17,6 +17,12 @@ struct Arguments {
   std::int32_t stream_count;
 };
 
+const void* aligned(const void* data, const char* name) {
+  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(required(data, name)) % 16;
+  require_supported(offset == 0, name, " lies ", offset, " bytes past a multiple of 16; expected an aligned address");
+  return data;
+}
+
 float read_float(const void* address) {
   float value = 0;
   std::memcpy(&value, address, sizeof(value));
@@ -41,11 +47,11 @@ class Linear {
  public:
   Linear(spmul_device device, const Matmul& matmul, const Arguments& given)
       : device_(device), is_transposed_(matmul.a.is_structured) {
-    required(given.a, "a");
-    required(given.b, "b");
+    aligned(given.a, "a");
+    aligned(given.b, "b");
     weight_ = packed_operand(matmul.weight(), is_transposed_ ? given.a : given.b, device);
     x_ = is_transposed_ ? oriented(matmul.b, given.b) : oriented(matmul.a, given.a);
-    d_ = oriented(matmul.d, required(given.d, "d"));
+    d_ = oriented(matmul.d, aligned(given.d, "d"));
     const bool has_batches = weight_.batches > 1 || x_.batches > 1;
     require(!has_batches || d_.batches > 1, "d has a BATCH_STRIDE of 0, so its batches would overwrite one another");
 
@@ -53,7 +59,7 @@ class Linear {
     if (given.stream_count > 0) options_.stream = *required(given.streams, "streams");
     options_.fast = 1;  // cuSPARSELt computes fp32 in TF32, and sums fp8 in the short accumulator.
     options_.activation = activation_of(matmul.epilogue);
-    set_alpha(matmul, required(given.alpha, "alpha"));
+    set_alpha(matmul.epilogue, required(given.alpha, "alpha"));
     set_beta(matmul, given.beta, given.c);
     set_bias(matmul);
   }
@@ -97,50 +103,44 @@ class Linear {
     return dense_operand(is_transposed_ ? matrix.transposed() : matrix, data, device_);
   }
 
-  /// A column with a value for each of `rows` rows of D.
-  static Matrix column(std::int64_t rows, spmul_type type) {
-    return {.rows = rows, .cols = 1, .ld = rows, .type = static_cast<std::int16_t>(type)};
-  }
-
   /// Keeps `operand` in `storage`, unless it has no data.
   static const spmul_dense* keep(spmul_dense& storage, const spmul_dense& operand) {
     storage = operand;
     return operand.data == nullptr ? nullptr : &storage;
   }
 
-  [[nodiscard]] spmul_dense floats(const void* data, std::int64_t count) const {
-    return oriented(column(count, SPMUL_FP32), data);
+  /// Biases and vectors have a value for each row of a structured A, or each column of a structured B.
+  [[nodiscard]] spmul_dense by_feature(const void* data, spmul_type type = SPMUL_FP32) const {
+    return {const_cast<void*>(data), unknown_bytes, type, device_, 1, weight_.rows, 0, 1};
   }
 
-  void set_alpha(const Matmul& matmul, const void* alpha) {
-    const Epilogue& epilogue = matmul.epilogue;
-    if (epilogue.alpha_is_vector != 0) {
-      (is_transposed_ ? options_.col_scale : options_.row_scale) = keep(row_scale_, floats(alpha, matmul.d.rows));
-      return;
-    }
-    options_.alpha = read_float(alpha);
-    options_.row_scale = keep(row_scale_, floats(epilogue.scales[scaled_a], 1));
-    options_.col_scale = keep(col_scale_, floats(epilogue.scales[scaled_b], 1));
+  [[nodiscard]] spmul_dense scalar(const void* data) const {
+    return {const_cast<void*>(data), sizeof(float), SPMUL_FP32, device_, 1, 1};
+  }
+
+  void set_alpha(const Epilogue& epilogue, const void* alpha) {
+    const bool is_vector = epilogue.alpha_is_vector != 0;
+    options_.alpha = is_vector ? 1 : read_float(alpha);
+    options_.row_scale = keep(row_scale_, scalar(epilogue.scale(scaled_a)));
+    options_.col_scale = keep(col_scale_, is_vector ? by_feature(alpha) : scalar(epilogue.scale(scaled_b)));
   }
 
   void set_beta(const Matmul& matmul, const void* beta, const void* c) {
     const Epilogue& epilogue = matmul.epilogue;
-    if (beta == nullptr && epilogue.alpha_is_vector != 0 && epilogue.beta_is_vector == 0) return;
-    required(beta, "beta");
     const bool is_vector = epilogue.beta_is_vector != 0;
+    if (epilogue.alpha_is_vector != 0 && !is_vector) return;  // NVIDIA's library ignores a scalar beta here.
+    required(beta, "beta");
     options_.beta = is_vector ? 1 : read_float(beta);
     if (options_.beta == 0) return;
-    options_.beta_scale =
-        keep(beta_scale_, is_vector ? floats(beta, matmul.d.rows) : floats(epilogue.scales[scaled_c], 1));
-    options_.c = keep(c_, oriented(matmul.c, required(c, "c")));
+    options_.beta_scale = keep(beta_scale_, is_vector ? by_feature(beta) : scalar(epilogue.scale(scaled_c)));
+    options_.c = keep(c_, oriented(matmul.c, aligned(c, "c")));
   }
 
   void set_bias(const Matmul& matmul) {
     const bool is_integer = matmul.c.type == SPMUL_INT8 || matmul.c.type == SPMUL_INT32;
-    Matrix bias = column(matmul.d.rows, is_integer ? spmul_type{SPMUL_FP32} : matmul.c.type);
-    bias.batches = matmul.d.batches;
-    bias.batch_stride = matmul.epilogue.bias_stride;
-    options_.bias = keep(bias_, oriented(bias, matmul.epilogue.bias));
+    options_.bias = keep(bias_, by_feature(matmul.epilogue.bias, is_integer ? spmul_type{SPMUL_FP32} : matmul.c.type));
+    bias_.batch_stride = matmul.epilogue.bias_stride;
+    bias_.batches = bias_.batch_stride == 0 ? 1 : matmul.d.batches;
   }
 
   spmul_device device_;
@@ -150,6 +150,15 @@ class Linear {
   spmul_plan plan_{};
   spmul_multiply_options options_ = spmul_multiply_defaults();
 };
+
+/// A plan that was made with a bias takes the one that its descriptor has now. Nothing else of a plan can change.
+Matmul current_product(const Plan& plan) {
+  Matmul product = plan.matmul;
+  if (product.epilogue.bias == nullptr) return product;
+  const std::optional<Matmul> now = try_load<Matmul>(plan.descriptor);
+  if (now && now->serial == product.serial && now->bias_seal == now->seal()) product.epilogue.bias = now->epilogue.bias;
+  return product;
+}
 
 /// An id past the end of the list means the default, as the ids before its start do.
 void use_config(Linear& linear, std::int32_t id) {
@@ -182,7 +191,7 @@ cusparseStatus_t cusparseLtMatmul(const cusparseLtHandle_t* handle, const cuspar
   return guarded(__func__, [&] {
     const spmul_device device = load<Handle>(handle, "handle").device;
     const auto record = load<Plan>(plan, "plan");
-    Linear linear(device, record.matmul, {alpha, a, b, beta, c, d, streams, stream_count});
+    Linear linear(device, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
     record.searched ? linear.use(*record.searched) : use_config(linear, record.config_id);
     linear.run("cusparseLtMatmul");
   });
@@ -195,7 +204,7 @@ cusparseStatus_t cusparseLtMatmulSearch(const cusparseLtHandle_t* handle, cuspar
   return guarded(__func__, [&] {
     const spmul_device device = load<Handle>(handle, "handle").device;
     auto record = load<Plan>(plan, "plan");
-    Linear linear(device, record.matmul, {alpha, a, b, beta, c, d, streams, stream_count});
+    Linear linear(device, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
     const spmul_plan fastest = linear.fastest_plan();
     record.searched = fastest;
     record.config_id = config_id_of(fastest, linear.plans());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <limits>
 #include <optional>
@@ -21,6 +22,12 @@ enum class Tag : std::uint64_t {
   selection = 0x73706d756c2d5301,
   plan = 0x73706d756c2d5001,
 };
+
+/// Tells an object from a later one at the same address.
+inline std::uint64_t new_serial() {
+  static std::atomic<std::uint64_t> count;
+  return ++count;
+}
 
 struct Handle {
   using Opaque = cusparseLtHandle_t;
@@ -58,6 +65,11 @@ struct Epilogue {
   std::array<const void*, scaled_count> scales{};
   const void* bias = nullptr;
   std::int64_t bias_stride = 0;
+
+  /// Null unless its mode is set too.
+  [[nodiscard]] const void* scale(Scaled matrix) const {
+    return scale_modes[matrix] == CUSPARSELT_MATMUL_SCALE_NONE ? nullptr : scales[matrix];
+  }
 };
 
 struct Matmul {
@@ -67,6 +79,11 @@ struct Matmul {
   Matrix c, d;
   Epilogue epilogue;
   const void* sparse_matrix = nullptr;
+  std::uint64_t serial = 0;
+  /// A plan reads the bias from its descriptor, which may have gone out of scope and been partly overwritten.
+  std::uint64_t bias_seal = 0;
+
+  [[nodiscard]] std::uint64_t seal() const { return serial ^ reinterpret_cast<std::uintptr_t>(epilogue.bias); }
 
   /// The structured operand, as [out, in].
   [[nodiscard]] Matrix weight() const { return a.is_structured ? a : b.transposed(); }
@@ -76,12 +93,14 @@ struct Matmul {
 /// default choice. Its list of plans starts after them.
 inline constexpr std::int32_t first_plan_id = 128, config_id_count = 512;
 
+inline constexpr std::int32_t unset_split_k = -1;
+
 struct Selection {
   using Opaque = cusparseLtMatmulAlgSelection_t;
   Tag tag = Tag::selection;
-  std::uint64_t serial = 0;  ///< Tells this object from a later one at the same address.
+  std::uint64_t serial = 0;
   std::int32_t config_id = 0, config_max_id = config_id_count, search_iterations = 5;
-  std::int32_t split_k = 1, split_k_mode = CUSPARSELT_SPLIT_K_MODE_ONE_KERNEL, split_k_buffers = 0;
+  std::int32_t split_k = unset_split_k, split_k_mode = CUSPARSELT_SPLIT_K_MODE_ONE_KERNEL, split_k_buffers = 0;
 };
 
 struct Plan {
@@ -90,6 +109,8 @@ struct Plan {
   Matmul matmul;
   std::int32_t config_id = 0;
   std::optional<spmul_plan> searched;
+  /// Callers give each layer its bias by changing the descriptor of a plan that the layers share.
+  const void* descriptor = nullptr;
   /// Callers read a search's result from the selection, which the search is not given.
   const void* selection = nullptr;
   std::uint64_t selection_serial = 0;

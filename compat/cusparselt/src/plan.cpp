@@ -1,6 +1,4 @@
 // Selections and plans. Making one only copies a few hundred bytes: the kernel is chosen in the multiply itself.
-#include <atomic>
-
 #include "objects.hpp"
 
 using namespace spmul::dropin;
@@ -9,11 +7,10 @@ namespace {
 
 /// spmul's epilogue has a scale along each side of the product and one on C, and none after the bias.
 void check_scales(const Epilogue& epilogue) {
-  const auto& scales = epilogue.scales;
-  require_supported(scales[scaled_d] == nullptr && scales[scaled_d_out] == nullptr,
+  const auto has = [&](auto... matrices) { return (... || (epilogue.scale(matrices) != nullptr)); };
+  require_supported(!has(scaled_d, scaled_d_out),
                     "matmul has a scale for D, which spmul does not apply; fold it into alpha, beta and the bias");
-  require_supported(epilogue.alpha_is_vector == 0 ||
-                        (scales[scaled_a] == nullptr && scales[scaled_b] == nullptr && scales[scaled_c] == nullptr),
+  require_supported(epilogue.alpha_is_vector == 0 || !has(scaled_a, scaled_b, scaled_c),
                     "matmul has both a vector alpha and a scale pointer; fold the scale into the vector");
 }
 
@@ -24,12 +21,11 @@ cusparseStatus_t cusparseLtMatmulAlgSelectionInit(const cusparseLtHandle_t* hand
                                                   const cusparseLtMatmulDescriptor_t* matmul,
                                                   cusparseLtMatmulAlg_t algorithm) {
   return guarded(__func__, [&] {
-    static std::atomic<std::uint64_t> next_serial;
     load<Handle>(handle, "handle");
     load<Matmul>(matmul, "matmul");
     require(algorithm == CUSPARSELT_MATMUL_ALG_DEFAULT, "algorithm is ", algorithm,
             "; expected CUSPARSELT_MATMUL_ALG_DEFAULT");
-    store(Selection{.serial = next_serial++}, required(selection, "selection"));
+    store(Selection{.serial = new_serial()}, required(selection, "selection"));
   });
 }
 
@@ -47,6 +43,7 @@ cusparseStatus_t cusparseLtMatmulPlanInit(const cusparseLtHandle_t* handle, cusp
     check_scales(product.epilogue);
     store(Plan{.matmul = product,
                .config_id = choice.config_id,
+               .descriptor = matmul,
                .selection = selection,
                .selection_serial = choice.serial},
           required(plan, "plan"));
