@@ -20,6 +20,13 @@ struct alignas(Size * sizeof(T)) Vector {
 template <class Wide>
 constexpr int vector_size = vector_bytes / sizeof(Wide);
 
+/// One 16-byte load. Given the memory itself, bit_cast would read it byte by byte.
+template <class Loaded>
+__device__ Loaded load(const Loaded* from) {
+  const uint4 words = *reinterpret_cast<const uint4*>(from);
+  return bit_cast<Loaded>(words);
+}
+
 __device__ std::uint32_t block_maximum(std::uint32_t value) {
   __shared__ std::uint32_t of_warp[max_threads / warp_size];
   const unsigned lane = threadIdx.x % warp_size;
@@ -45,7 +52,7 @@ __global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQua
     std::uint32_t largest = 0;
 #pragma unroll 4
     for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-      const auto vector = bit_cast<Vector<Wide, size>>(*reinterpret_cast<const uint4*>(from + i));
+      const auto vector = load(from + i);
       for (const Wide value : vector.values) largest = max(largest, magnitude_key(value));
     }
     for (std::int64_t col = first_single; col < x.cols; col += blockDim.x) {
@@ -57,7 +64,7 @@ __global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQua
 
 #pragma unroll 2
     for (int i = threadIdx.x; i < vectors; i += blockDim.x) {
-      const auto vector = bit_cast<Vector<Wide, size>>(*reinterpret_cast<const uint4*>(from + i));
+      const auto vector = load(from + i);
       Vector<Narrow, size> converted;
       for (int j = 0; j < size; ++j) converted.values[j] = quantize_value<Narrow>(vector.values[j], reciprocal);
       to[i] = converted;
