@@ -78,6 +78,8 @@ def test_every_bit_comes_back(tmp_path, dtype):
 )
 def test_files_cross_devices_and_libraries_exactly(tmp_path, device, framework, dtype):
     pytest.importorskip(framework)
+    if framework == "cupy" and "float8" in np.dtype(dtype).name:
+        pytest.skip("CuPy has no fp8 arrays")
     first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
     tensors = {"w": spmul.compress(any_bits((130, 77), dtype)), "b": any_bits((1, 130), dtype)[0]}
     spmul.save(first, tensors)

@@ -187,6 +187,14 @@ def test_a_saved_model_loads(device, tmp_path, kind, target):
     assert_same(logits(loaded.to(device)), logits(model))
 
 
+def test_a_meta_buffer_that_no_file_holds_is_refused(tmp_path):
+    save_model(bert(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = bert()
+    with pytest.raises(spmul.ArgumentError, match="position_ids' is on the meta device"):
+        load_model(model, tmp_path / "model.safetensors")
+
+
 def test_what_save_pretrained_writes_loads_too(tmp_path):
     model, loaded = gpt2(), gpt2()
     sparsify(model, "strip")

@@ -36,6 +36,8 @@ class _Layer:
 def _is_checkpoint(path: Path) -> bool:
     if path.is_dir() or path.suffix in _CHECKPOINT_ENDINGS:
         return True
+    if not path.is_file():  # What is read from a pipe would be lost.
+        return False
     with path.open("rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"
 

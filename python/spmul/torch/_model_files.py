@@ -65,6 +65,16 @@ def _check_fit(model: nn.Module, state: PackedState, saved: dict[str, Any], path
                 raise ArgumentError(f"{path}: '{name}' has shape {given}, but the model's has {expected}")
 
 
+def _check_buffers(model: nn.Module, state: PackedState) -> None:
+    """Some buffers, such as a rotary embedding's frequencies, are computed by the constructor and never saved."""
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and name not in state and not isinstance(model.get_submodule(_owner(name)), SparseLinear):
+            raise ArgumentError(
+                f"the buffer '{name}' is on the meta device, and no checkpoint holds it; "
+                "make the model with only its parameters there, or use spmul.models.load"
+            )
+
+
 def _layer_from(saved: dict[str, Any], name: str, dtype: torch.dtype | None) -> SparseLinear:
     """Takes a weight and its scale out of `saved`."""
     try:
@@ -80,6 +90,7 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     and types, unless it was made on the meta device: then it takes the file's tensors, and is never dense in memory.
     """
     layers, state = Layers(model), _state_of(model)
+    _check_buffers(model, state)
     saved = {
         f"{name}.weight" if isinstance(value, Sparse24) and name not in state else name: value
         for name, value in spmul.load(path, framework="torch").items()
