@@ -61,22 +61,23 @@ inline Words look_up(Words bits, std::uint32_t first, std::uint32_t second, std:
   return words(_mm512_permutexvar_epi32(raw(bits), raw((nibble & 3) * first + (nibble >> 2) * second + base)));
 }
 
-/// What the methods that keep elements as they are stored have in common. A byte shuffle picks a lane's worth of x.
-template <class Method>
-struct DotMethod {
+/// The method that keeps elements as they are stored. A byte shuffle picks a lane's worth of x.
+template <class Dot>
+struct DotMethod : Dot {
+  using typename Dot::Sum;
+
   static Words load(const void* elements) { return words(_mm512_loadu_si512(elements)); }
 
   /// Odd lanes pick from the second 8 bytes of their 16.
-  static Words pick(Words bits) { return Method::pick_from_8_bytes(bits) | lane_numbers() % 2 * 0x08080808; }
+  static Words pick(Words bits) { return Dot::pick_from_8_bytes(bits) | lane_numbers() % 2 * 0x08080808; }
 
-  template <class Sum>
   static Sum accumulate(Sum sum, Words x, Words picks, Words values) {
-    return Method::dot(sum, words(_mm512_shuffle_epi8(raw(x), raw(picks))), values);
+    return Dot::dot(sum, words(_mm512_shuffle_epi8(raw(x), raw(picks))), values);
   }
 };
 
 /// A lane is one group.
-struct Bf16Method : DotMethod<Bf16Method> {
+struct Bf16Dot {
   using Staged = Bf16;
   using Sum = Floats;
   static constexpr std::uint32_t x_offset = 0;
@@ -91,7 +92,7 @@ struct Bf16Method : DotMethod<Bf16Method> {
 };
 
 /// A lane is two groups. The instruction takes one operand unsigned, so x is staged as x + 128.
-struct Int8Method : DotMethod<Int8Method> {
+struct Int8Dot {
   using Staged = std::uint8_t;
   using Sum = Words;
   static constexpr std::uint32_t x_offset = 0x80808080;
@@ -107,8 +108,9 @@ struct Int8Method : DotMethod<Int8Method> {
 };
 
 constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels};
-constinit const TileKernel bf16_dot_kernel = narrow_kernel_of<Bf16, Bf16Method>("narrow in bf16 dot products");
-constinit const TileKernel int8_dot_kernel = narrow_kernel_of<std::int8_t, Int8Method>("narrow in int8 dot products");
+constinit const TileKernel bf16_dot_kernel = narrow_kernel_of<Bf16, DotMethod<Bf16Dot>>("narrow in bf16 dot products");
+constinit const TileKernel int8_dot_kernel =
+    narrow_kernel_of<std::int8_t, DotMethod<Int8Dot>>("narrow in int8 dot products");
 
 }  // namespace spmul::cpu::avx512
 

@@ -56,9 +56,9 @@ struct Groups {
     for (int g = 0; g < count; ++g, group += Size, kept += kept_count) {
       const Bits a = group[0], b = group[1];
       if constexpr (Size == 2) {
-        const bool is_second = !is_nonzero(a) & is_nonzero(b);
-        kept[0] = is_second ? b : a;
-        nibbles[g] = is_second ? nibble_of<2>(0b10) : nibble_of<2>(0b01);
+        const Bits has_a = is_nonzero(a), has_b = is_nonzero(b), keeps_b = has_b & ~has_a;
+        kept[0] = choose(keeps_b, b, a);
+        nibbles[g] = static_cast<std::uint8_t>(choose(keeps_b, nibble_of<2>(0b10), nibble_of<2>(0b01)));
       } else {
         // The first two nonzeros, made up with the lowest other positions.
         const Bits c = group[2], d = group[3];

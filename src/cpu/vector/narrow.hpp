@@ -12,7 +12,7 @@
 //   load(elements)     a vector of Staged
 //   pick(bits)         turns each lane's low positions into a shuffle's control
 //   accumulate(sum, x, picks, values)
-//   x_offset           what stage adds to each element, in every byte of a word; or 0
+//   x_offset           the bits that staging flips in each word of x; dot(sum, x, values) takes their share out again
 #pragma once
 
 #include "cpu/vector/epilogue.hpp"

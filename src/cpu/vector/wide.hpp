@@ -1,4 +1,4 @@
-// The product for many tokens, which is bound by arithmetic. It skips the zeros, and so does half of dense's.
+// The product for many tokens, which is bound by arithmetic. It skips the zeros, and so does half the work of dense.
 //
 // A lane is a token. A panel of x is turned so that each column of it is a few whole vectors, and stays in the first
 // cache. Each kept value is broadcast, and its position becomes the address of the column that it multiplies:
