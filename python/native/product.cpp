@@ -17,13 +17,13 @@ std::string type_name(Type type) {
   return nb::str(nb::module_::import_("spmul._arrays").attr("Type")(static_cast<int>(type))).c_str();
 }
 
-float to_number(nb::handle value, const char* name) {
+double to_number(nb::handle value, const char* name) {
   const double number = PyFloat_AsDouble(value.ptr());
   if (number == -1 && PyErr_Occurred() != nullptr) {
     PyErr_Clear();
     fail(Status::type, name, " is a ", Py_TYPE(value.ptr())->tp_name, "; expected a real number or an array");
   }
-  return static_cast<float>(number);
+  return number;
 }
 
 bool is_array(nb::handle value) {
@@ -131,7 +131,7 @@ std::optional<Array> Product::array_or_factor(nb::handle value, const char* name
     // As in PyTorch, a scalar on the CPU may join arrays on a GPU.
     if (array.ndim() > 0 || array.device.kind != SPMUL_CPU || x_.device.kind == SPMUL_CPU) return array;
   }
-  factor *= to_number(value, name);
+  factor *= static_cast<float>(to_number(value, name));
   return std::nullopt;
 }
 
@@ -141,8 +141,11 @@ void Product::stand_up(Strided& scale) const {
 
 void Product::set_bias(nb::handle bias) {
   if (bias.is_none()) return;
-  const nb::object array =
-      is_array(bias) ? nb::borrow(bias) : x_.library->adapter.attr("scalar_beside")(x_.object, to_number(bias, "bias"));
+  nb::object array = nb::borrow(bias);
+  if (!is_array(bias)) {
+    const Type type = out_.type == Type::int32 ? Type::fp64 : Type::fp32;  // An int32 result is exact beyond 2^24.
+    array = x_.library->adapter.attr("scalar_beside")(x_.object, to_number(bias, "bias"), static_cast<int>(type));
+  }
   add(bias_, Array::input(array, "bias"));
 }
 

@@ -1,5 +1,8 @@
 """Sparse matrix multiplication on GPUs and CPUs, for the arrays of NumPy, PyTorch and CuPy."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from spmul import _machine
 from spmul._checkpoint import load, save
 from spmul._errors import (
@@ -56,3 +59,10 @@ __all__ = [
     "tune",
     "write_matrix",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The subpackages that need PyTorch are imported on first use."""
+    if name not in ("compat", "models", "torch"):
+        raise AttributeError(f"module 'spmul' has no attribute {name!r}")
+    return _importlib.import_module(f"spmul.{name}")

@@ -91,7 +91,7 @@ def test_a_wrong_product_fails_each_command(command, checkpoint):
 def test_tune_saves_plans_that_load(command, tmp_path, device):
     status, out, _ = command("tune", "64x128", "96x64", "--tokens", 5, "--device", device, "-o", tmp_path / "plans")
     plans = json.loads((tmp_path / "plans").read_text())
-    assert status == 0 and "96x64" in out
+    assert status == 0 and "96x64" in out and ("geometric mean" in out) == (device == "cuda")
     assert [(each["shape"], each["tokens"]) for each in plans] == [([64, 128], 5), ([96, 64], 5)]
     assert spmul.Plan.from_json(plans[0]["plan"]).to_json() == plans[0]["plan"]
 

@@ -146,6 +146,14 @@ def test_pytorch_knows_only_the_product_of_a_weight(rng):
         TORCH.put(x) + TORCH.pack(w)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_compiled_function_may_call_a_product(rng):
+    w, x = pruned(rng, 5, 12), integers(rng, 4, 12)
+    packed = TORCH.pack(w)
+    both = torch.compile(lambda x: spmul.linear(x + 1, packed) + x @ packed.T, backend="eager")
+    assert_equal(both(TORCH.put(x)), (2 * x + 1) @ w.T)
+
+
 def test_a_sum_over_nothing_gives_the_bias(place):
     x, w = place.put(np.zeros((3, 0)), np.float16), place.pack(np.zeros((2, 0)), np.float16)
     assert_equal(spmul.linear(x, w, 1.5), np.full((3, 2), 1.5))
@@ -208,6 +216,7 @@ def test_int8_sums_beyond_fp32s_integers_are_exact(machine):
     w[0, 0] = x[0, 0] = 1
     y = spmul.linear(machine.put(x, np.int8), machine.pack(w, np.int8), machine.put([2], np.int32))
     assert_equal(y, [[2047 * 128 * 128 + 3]])
+    assert_equal(spmul.linear(machine.put(x * 0, np.int8), machine.pack(w, np.int8), 2**24 + 1), [[2**24 + 1]])
 
 
 def test_narrowing_rounds_ties_to_even_and_saturates(machine):

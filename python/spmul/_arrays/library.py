@@ -74,8 +74,8 @@ class Library(abc.ABC):
         """`empty` on the device of `array`."""
         return self.empty(shape, Type(element), self.gpu(array))
 
-    def scalar_beside(self, array: Array, value: float) -> Array:
-        scalar = self.empty_beside(array, (), Type.float32)
+    def scalar_beside(self, array: Array, value: float, element: int) -> Array:
+        scalar = self.empty_beside(array, (), element)
         scalar[...] = value
         return scalar
 

@@ -86,8 +86,8 @@ class TorchLibrary(Library):
         except RuntimeError as error:
             _reraise(error)
 
-    def scalar_beside(self, array: Array, value: float) -> Array:
-        return array.new_full((), value, dtype=torch.float32)
+    def scalar_beside(self, array: Array, value: float, element: int) -> Array:
+        return array.new_full((), value, dtype=_DTYPES[element])
 
     def contiguous(self, array: Array) -> Array:
         return array.contiguous()

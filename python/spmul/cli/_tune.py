@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,10 +32,13 @@ def _random(shape: tuple[int, int], element: Type, device: str) -> Array:
     return torch.randn(shape, device=device).mul_(8).to(getattr(torch, element.name))
 
 
+def _gain(plan: spmul.Plan) -> float | None:
+    return plan.default_microseconds / plan.microseconds if plan.microseconds and plan.default_microseconds else None
+
+
 def _row(shape: tuple[int, int], tokens: int, plan: spmul.Plan, kernel: str) -> list[str]:
     times = ["-"] * 3
-    if plan.microseconds and plan.default_microseconds:
-        gain = plan.default_microseconds / plan.microseconds
+    if gain := _gain(plan):
         times = [f"{plan.default_microseconds:.1f}", f"{plan.microseconds:.1f}", f"{gain:.2f}x"]
     return ["{}x{}".format(*shape), kernel.partition(":")[0], str(tokens), *times]
 
@@ -59,6 +63,7 @@ def tune(
         note("The CPU has one plan for each product, so there is nothing to time.")
     rows = table("layer", "kernel", "tokens", "default µs", "tuned µs", "gain", labels=2, title=describe_device(where))
     plans: list[dict[str, Any]] = []
+    gains: list[float] = []
     try:
         with progress() as bar:
             for shape, count in bar.track(list(itertools.product(shapes, tokens or (1, 64, 1024))), description="tune"):
@@ -67,8 +72,11 @@ def tune(
                 plan = spmul.tune(x, w, out_dtype=out_dtype, fast=fast)
                 rows.add_row(*_row(shape, count, plan, spmul.explain(x, w, out_dtype=out_dtype, fast=fast, plan=plan)))
                 plans.append({"shape": shape, "tokens": count, "dtype": element.name, "plan": plan.to_json()})
+                gains += filter(None, [_gain(plan)])
     finally:
         if output is not None and plans:  # An interrupted run keeps the plans that it found.
             with replacing(output) as file:
                 file.write(json.dumps(plans, indent=2).encode() + b"\n")
     results.print(rows)
+    if gains:
+        results.print(f"Gain: {statistics.geometric_mean(gains):.3f}x in geometric mean, {max(gains):.2f}x at most.")
