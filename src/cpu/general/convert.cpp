@@ -1,6 +1,4 @@
-// The operations that move entries or elements without multiplying matrices.
-#include <cstring>
-
+// The operations that move entries without multiplying matrices.
 #include "cpu/general/operations.hpp"
 #include "cpu/general/ranges.hpp"
 
@@ -32,23 +30,6 @@ void merge_rows(const Csr& a, const Csr& b, std::int64_t row, Visit visit) {
     i += is_in_a ? 1 : 0;
     j += is_in_b ? 1 : 0;
   }
-}
-
-/// Calls body(row, range of columns) over all of a view, on all threads.
-template <class Body>
-void for_each_run(const View& view, const Body& body) {
-  for_each_range(view.rows * view.cols, 1, [&](Range elements) {
-    for (std::int64_t row = elements.begin / view.cols; row * view.cols < elements.end; ++row) {
-      const std::int64_t first = row * view.cols;
-      body(row, Range{std::max<std::int64_t>(elements.begin - first, 0), std::min(elements.end - first, view.cols)});
-    }
-  });
-}
-
-/// Bool is left out, since a cast turns any true byte into 1.
-bool is_copy_of_rows(const Combination& c) {
-  return c.is_plain() && c.p.type == c.type && c.out.type == c.type && c.type != Type::boolean && !c.conjugate_p &&
-         c.p.has_contiguous_rows() && c.out.has_contiguous_rows();
 }
 
 }  // namespace
@@ -148,23 +129,6 @@ OwnedCsr GeneralBackend::add(const Context& context, const Csr& a, const Csr& b)
     });
   });
   return result;
-}
-
-void GeneralBackend::combine(const Context& /*context*/, const Combination& combination) const {
-  const View &out = combination.out, &p = combination.p;
-  if (is_copy_of_rows(combination)) {
-    const int size = size_of(out.type);
-    return for_each_run(out, [&](std::int64_t row, Range cols) {
-      std::memmove(static_cast<std::byte*>(out.data) + out.offset(0, row, cols.begin) * size,
-                   static_cast<const std::byte*>(p.data) + p.offset(0, row, cols.begin) * size, cols.size() * size);
-    });
-  }
-  visit_wide_type(combination.type, [&]<class Wide>() {
-    for_each_run(out, [&](std::int64_t row, Range cols) {
-      const Combination local = combination;  // Its types and factors then stay in registers.
-      for (std::int64_t col = cols.begin; col < cols.end; ++col) local.apply<Wide>(row, col);
-    });
-  });
 }
 
 }  // namespace spmul::cpu

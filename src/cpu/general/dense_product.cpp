@@ -32,7 +32,7 @@ class DenseProduct {
     // Packing reads all of B, but a matrix with far fewer entries than columns needs little of it.
     if (!can_read_b_in_place() && a_.entries * 4 <= b_.rows) return run_without_packing();
     // A panel of a wider B falls into few sets of the caches, so it is worth packing if it is read often.
-    const bool is_reused = panels_ > 1 && a_.entries >= 16 * b_.rows;
+    const bool is_reused = panels_ > 1 && a_.entries >= 8 * b_.rows;
     is_packed_ = !can_read_b_in_place() || is_reused;
 
     const std::int64_t slab_rows = std::max(is_packed_ ? b_.rows : 0, pieces_.parts());
@@ -111,7 +111,7 @@ class DenseProduct {
         .b = is_packed_ ? sum_at(packed_.data(), slot * b_.rows * stride_) : sum_at(b_.data, cols.begin),
         .b_stride = is_packed_ ? stride_ : b_.row_stride,
         .width = width,
-        .is_b_far = b_.rows * width * sum_size_ > near_bytes};
+        .is_b_far = b_.rows * (is_packed_ ? stride_ : b_.cols) * sum_size_ > near_bytes};
     const View& out = scaling_.out;
     if (piece.part >= 0) {
       const std::array ends{piece.entries.begin, piece.entries.end};

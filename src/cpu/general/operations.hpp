@@ -21,6 +21,8 @@ class GeneralBackend final : public general::Backend {
   void to_dense(const Context& context, const Csr& matrix, const View& dense) const override;
   [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override;
   [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override;
+
+  // combine.cpp
   void combine(const Context& context, const general::Combination& combination) const override;
 
   // dense_product.cpp

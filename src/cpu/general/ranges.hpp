@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/arithmetic.hpp"
+#include "core/view.hpp"
 #include "cpu/parallel.hpp"
 
 namespace spmul::cpu {
@@ -57,6 +57,17 @@ void for_each_range(std::int64_t count, std::int64_t work, const Body& body) {
   const std::int64_t step = ceil_div(task_work, std::max<std::int64_t>(work, 1));
   parallel_for(ceil_div(count, step), [&](std::int64_t task, int /*thread*/) {
     body(Range{task * step, std::min(count, (task + 1) * step)});
+  });
+}
+
+/// Calls body(row, range of columns) over all of a view, on all threads.
+template <class Body>
+void for_each_run(const View& view, const Body& body) {
+  for_each_range(view.rows * view.cols, 1, [&](Range elements) {
+    for (std::int64_t row = elements.begin / view.cols; row * view.cols < elements.end; ++row) {
+      const std::int64_t first = row * view.cols;
+      body(row, Range{std::max<std::int64_t>(elements.begin - first, 0), std::min(elements.end - first, view.cols)});
+    }
   });
 }
 

@@ -5,13 +5,13 @@
 #include <random>
 #include <vector>
 
+#include "cpu/each_set.hpp"
 #include "cpu/general/backend.hpp"
 #include "cpu/general/pieces.hpp"
-#include "cpu/instruction_set.hpp"
 #include "cpu/threads.hpp"
 #include "reference/general/backend.hpp"
 
-namespace spmul::testing {
+namespace spmul::test {
 namespace {
 
 using namespace general;
@@ -24,15 +24,6 @@ constexpr std::size_t ample_scratch = 256 << 20;
 const Backend& tested() { return cpu::general_backend(); }
 const reference::GeneralBackend oracle;
 Context context() { return {{}, tested().allocator({})}; }
-
-template <class Test>
-void for_each_instruction_set(Test test) {
-  for (int set = 0; set <= static_cast<int>(cpu::widest_instruction_set()); ++set) {
-    const cpu::ForcedInstructionSet forced(static_cast<cpu::InstructionSet>(set));
-    SCOPED_TRACE(cpu::name_of(cpu::instruction_set()));
-    test();
-  }
-}
 
 Bytes bytes_of(const Csr& matrix) {
   Bytes all;
@@ -49,7 +40,7 @@ void expect_same(const OwnedCsr& found, const OwnedCsr& expected) {
   EXPECT_TRUE(bytes_of(found.view()) == bytes_of(expected.view()));
 }
 
-class CpuGeneral : public ::testing::Test {
+class CpuGeneral : public EachSet {
  protected:
   /// Small whole numbers, whose sums are exact in any order; or else fractions, which show the order.
   Bytes random_values(Type type, std::int64_t count, bool are_exact = true) {
@@ -110,17 +101,15 @@ class CpuGeneral : public ::testing::Test {
     const View b = view_of(b_memory, a.type, a.cols, width, (variant & 1) == 0);
     const bool is_by_rows = (variant & 2) == 0, scales = (variant & 4) != 0;
     const Bytes expected = product(oracle, a, b, out, is_by_rows, scales);
-    for_each_instruction_set([&] {
-      EXPECT_TRUE(product(tested(), a, b, out, is_by_rows, scales) == expected)
-          << "type " << static_cast<int>(a.type) << ", width " << width << ", variant " << variant;
-    });
+    EXPECT_TRUE(product(tested(), a, b, out, is_by_rows, scales) == expected)
+        << "type " << static_cast<int>(a.type) << ", width " << width << ", variant " << variant;
   }
 
  private:
   std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed): tests must repeat.
 };
 
-TEST_F(CpuGeneral, EveryWidthOfPanelMatchesTheReference) {
+TEST_P(CpuGeneral, EveryWidthOfPanelMatchesTheReference) {
   for (const Type type : types) {
     const OwnedCsr a = random_matrix(type, {9, 30, 90});
     for (int width = 1; width <= 140; ++width) {
@@ -129,7 +118,7 @@ TEST_F(CpuGeneral, EveryWidthOfPanelMatchesTheReference) {
   }
 }
 
-TEST_F(CpuGeneral, EveryWayToDivideAndPackMatchesTheReference) {
+TEST_P(CpuGeneral, EveryWayToDivideAndPackMatchesTheReference) {
   constexpr std::int64_t long_row = 3 * cpu::Piece::most_entries;
   const std::array<Pattern, 5> patterns{
       {{2500, 40, 9000}, {5, 20000, long_row + 50, 20000, long_row}, {6, 3000, 40}, {7, 5, 0}, {3, 0, 0}}};
@@ -142,7 +131,7 @@ TEST_F(CpuGeneral, EveryWayToDivideAndPackMatchesTheReference) {
   }
 }
 
-TEST_F(CpuGeneral, TheThreadCountDoesNotChangeTheBits) {
+TEST_P(CpuGeneral, TheThreadCountDoesNotChangeTheBits) {
   const OwnedCsr a = random_matrix(Type::fp32, {3000, 40000, 90000, 40000, 40000}, false);
   for (const int width : {1, 20}) {
     Bytes b_memory = random_values(Type::fp32, (a.cols + 1) * (width + 1), false);
@@ -155,7 +144,7 @@ TEST_F(CpuGeneral, TheThreadCountDoesNotChangeTheBits) {
   }
 }
 
-TEST_F(CpuGeneral, EveryAccumulatorGivesTheBitsOfTheReference) {
+TEST_P(CpuGeneral, EveryAccumulatorGivesTheBitsOfTheReference) {
   // Scattered, clustered, and so wide that short rows merge, or that all do.
   const std::array<Pattern, 4> right_factors{
       {{200, 9000, 1500}, {200, 9000, 4000, 90}, {200, 300000, 30000, 300000, 29500}, {200, INT32_MAX, 900}}};
@@ -165,17 +154,15 @@ TEST_F(CpuGeneral, EveryAccumulatorGivesTheBitsOfTheReference) {
       const OwnedCsr a = random_matrix(sum_type(type), {500, 200, pattern.band == 90 ? 4000 : 1500}, false);
       const OwnedCsr b = random_matrix(sum_type(type), pattern, false);
       const OwnedCsr expected = oracle.multiply_sparse(context(), a.view(), b.view(), type, ample_scratch);
-      for_each_instruction_set([&] {
-        for (const std::size_t scratch : {ample_scratch, std::size_t{1}}) {
-          const Threads threads(3);
-          expect_same(tested().multiply_sparse(context(), a.view(), b.view(), type, scratch), expected);
-        }
-      });
+      for (const std::size_t scratch : {ample_scratch, std::size_t{1}}) {
+        const Threads threads(3);
+        expect_same(tested().multiply_sparse(context(), a.view(), b.view(), type, scratch), expected);
+      }
     }
   }
 }
 
-TEST_F(CpuGeneral, ConversionsMatchTheReference) {
+TEST_P(CpuGeneral, ConversionsMatchTheReference) {
   for (const Type type : types) {
     const OwnedCsr a = random_matrix(type, {300, 200, 2000}), b = random_matrix(type, {300, 200, 3000});
     expect_same(tested().transpose(context(), a.view()), oracle.transpose(context(), a.view()));
@@ -191,5 +178,22 @@ TEST_F(CpuGeneral, ConversionsMatchTheReference) {
   }
 }
 
+TEST_P(CpuGeneral, EveryCastMatchesTheReference) {
+  for (const Type from : types) {
+    for (const Type to : types) {
+      if (kind_of(from) > kind_of(to)) continue;
+      for (const bool is_by_rows : {true, false}) {
+        Bytes source = random_values(from, 4 * 301, false), found = random_values(to, 4 * 301), expected = found;
+        const View p = view_of(source, from, 3, 300, true);
+        tested().combine(context(), Combination::cast(p, view_of(found, to, 3, 300, is_by_rows)));
+        oracle.combine(context(), Combination::cast(p, view_of(expected, to, 3, 300, is_by_rows)));
+        EXPECT_TRUE(found == expected) << static_cast<int>(from) << " to " << static_cast<int>(to);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuGeneral, CpuGeneral::all(), CpuGeneral::name);
+
 }  // namespace
-}  // namespace spmul::testing
+}  // namespace spmul::test
