@@ -103,11 +103,11 @@ class SparseProduct {
 };
 
 /// The common call, which can take only microseconds. None leaves any other to Python.
-nb::object multiply_plainly(nb::handle a, nb::handle b) {
+nb::object multiply_plainly(nb::handle a, nb::handle b, nb::handle out) {
   const nb::handle dense = nb::isinstance<Sparse>(a) ? b : a;
   if (nb::isinstance<Sparse>(dense) || Library::of(dense) == nullptr) return nb::none();
   const SparseProduct product(a, b);
-  return product.write_to(product.new_result());
+  return product.write_to(out.is_none() ? product.new_result() : Array::output(out, "out"));
 }
 
 void multiply_into(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta, nb::handle c,
@@ -134,7 +134,7 @@ Sparse multiply_into_sparse(nb::handle a, nb::handle b, nb::handle alpha, nb::ha
 
 void bind_sparse_products(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("multiply_plainly", multiply_plainly, any, any);
+  module.def("multiply_plainly", multiply_plainly, any, any, any);
   module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), any);
   module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg());
   module.def("promote_types",

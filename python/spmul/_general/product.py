@@ -12,14 +12,17 @@ from spmul._general.promotion import require_same_kind_cast
 from spmul._general.request import Request, element_type, is_sparse
 
 
-def _multiply_plainly(a: Any, b: Any) -> Array | None:
-    """A SparseMatrix and a plain vector or matrix, with no checks in Python. Other pairs give None."""
-    is_left = type(a) is SparseMatrix
-    if not (is_left or type(b) is SparseMatrix) or getattr(b if is_left else a, "ndim", 0) not in (1, 2):
+def _multiply_plainly(a: Any, b: Any, out: Any) -> Array | None:
+    """A SparseMatrix and a plain vector or matrix, with no checks in Python. Anything else gives None."""
+    if type(a) is SparseMatrix:
+        a = a._sparse
+    elif type(b) is SparseMatrix:
+        b = b._sparse
+    else:
         return None
     try:
-        return _native.multiply_plainly(a._sparse, b) if is_left else _native.multiply_plainly(a, b._sparse)
-    except (GradientError, DTypeError):  # a tensor that autograd tracks, or a sparse one
+        return _native.multiply_plainly(a, b, out)
+    except (ArgumentError, DTypeError, GradientError):  # Nothing was written. The long way does it, or says why not.
         return None
 
 
@@ -77,8 +80,8 @@ def multiply(
     a: Any, b: Any, alpha: Any, beta: Any, c: Any, bias: Any, activation: Any, out_dtype: Any, out: Any, scratch: Any
 ) -> Any:
     is_unscaled = type(alpha) is type(beta) is int and alpha == 1 and beta == 0
-    if is_unscaled and bias is activation is out_dtype is out is scratch is None:
-        result = _multiply_plainly(a, b)
+    if is_unscaled and bias is activation is out_dtype is scratch is None:
+        result = _multiply_plainly(a, b, out)
         if result is not None:
             return result
     request = Request(a, b, alpha, beta, out if c is None else c, bias, activation, scratch)
