@@ -105,7 +105,7 @@ gpu-check: ## Run every GPU test, offline; fails without a GPU
 
 julia-check: $(BIN)/ninja ## Test the Julia package on the CPU, with the Julia that JULIA names
 	$(if $(shell command -v $(JULIA)),,$(error julia-check needs Julia 1.10 or later; set JULIA to its path))
-	$(call install,$(BIN)/python,build/release) --no-deps .
+	$(call install,$(BIN)/python,$(BUILD)) --no-deps .
 	SPMUL_LIBRARY=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/spmul/lib/libspmul.so.0 \
 	  $(JULIA) --startup-file=no --project=julia julia/test/runtests.jl
 
