@@ -64,6 +64,17 @@ aarch64-check: $(BIN)/ninja ## Cross-compile for aarch64, and run the CPU kernel
 
 # $(call sanitized_tests,flags,defines), in the target's own build folder.
 define sanitized_tests
+	$(BIN)/cmake -B build/$@ -GNinja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja -DCMAKE_BUILD_TYPE=None \
+	  $(foreach language,C CXX,'-DCMAKE_$(language)_FLAGS=$(1) -O1 -g1 -fno-omit-frame-pointer') \
+	  $(addprefix -D,SPMUL_TESTS=ON SPMUL_CUDA=OFF $(2))
+	$(BIN)/cmake --build build/$@/gtest --target install
+	$(BIN)/cmake $(AARCH64) -B build/$@ -DCMAKE_PREFIX_PATH=$(CURDIR)/build/$@ -DSPMUL_CUDA=OFF -DSPMUL_TESTS=ON \
+	  -DSPMUL_WERROR=ON
+	$(BIN)/cmake --build build/$@ --target spmul cpu_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/$@/tests/cpp/cpu/cpu_test --gtest_filter='-Fork.*:*/avx*'
+
+# $(call sanitized_tests,flags,defines), in the target's own build folder.
+define sanitized_tests
 	$(call install,$(BIN)/python,build/$@,SPMUL_TESTS=ON SPMUL_CUDA=OFF $(2)) -Cinstall.strip=false \
 	  $(foreach language,C CXX,'-Ccmake.define.CMAKE_$(language)_FLAGS=$(1) -g1 -fno-omit-frame-pointer') \
 	  '-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1' --no-deps --upgrade --target build/$@/site .
@@ -75,7 +86,10 @@ runtime = $(shell $(CXX) -print-file-name=$(1).so)
 # Python is not instrumented, so the runtime is preloaded, and the interpreter's own leaks are not looked for.
 asan: export ASAN_OPTIONS := allocator_may_return_null=1
 asan: package ## Run the CPU tests under AddressSanitizer and UBSan
-	$(call sanitized_tests,-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+	$(call sanitized_tests,-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all,\
+	  SPMUL_PYTHON=ON Python_EXECUTABLE=$(CURDIR)/$(BIN)/python)
+	rm -rf build/asan/site && mkdir build/asan/site && cp -r python/spmul build/asan/site
+	$(BIN)/cmake --install build/asan --component python --prefix build/asan/site
 	ASAN_OPTIONS=$$ASAN_OPTIONS:detect_leaks=0 LD_PRELOAD='$(call runtime,libasan) $(call runtime,libstdc++)' \
 	  PYTHONPATH=$(CURDIR)/build/asan/site $(BIN)/python -m pytest --capture=sys -m 'not gpu and not unsanitized'
 
