@@ -67,17 +67,6 @@ define sanitized_tests
 	$(BIN)/cmake -B build/$@ -GNinja -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja -DCMAKE_BUILD_TYPE=None \
 	  $(foreach language,C CXX,'-DCMAKE_$(language)_FLAGS=$(1) -O1 -g1 -fno-omit-frame-pointer') \
 	  $(addprefix -D,SPMUL_TESTS=ON SPMUL_CUDA=OFF $(2))
-	$(BIN)/cmake --build build/$@/gtest --target install
-	$(BIN)/cmake $(AARCH64) -B build/$@ -DCMAKE_PREFIX_PATH=$(CURDIR)/build/$@ -DSPMUL_CUDA=OFF -DSPMUL_TESTS=ON \
-	  -DSPMUL_WERROR=ON
-	$(BIN)/cmake --build build/$@ --target spmul cpu_test
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/$@/tests/cpp/cpu/cpu_test --gtest_filter='-Fork.*:*/avx*'
-
-# $(call sanitized_tests,flags,defines), in the target's own build folder.
-define sanitized_tests
-	$(call install,$(BIN)/python,build/$@,SPMUL_TESTS=ON SPMUL_CUDA=OFF $(2)) -Cinstall.strip=false \
-	  $(foreach language,C CXX,'-Ccmake.define.CMAKE_$(language)_FLAGS=$(1) -g1 -fno-omit-frame-pointer') \
-	  '-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1' --no-deps --upgrade --target build/$@/site .
 	$(BIN)/cmake --build build/$@
 	$(BIN)/ctest --test-dir build/$@ --parallel $(JOBS) --progress --output-on-failure --no-tests=error
 endef
