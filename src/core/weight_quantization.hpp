@@ -41,11 +41,12 @@ struct RecordGroup {
   RecordLayout layout;
   int row, group;
 
-  SPMUL_HOST_DEVICE RecordGroup(const PackedView& packed, std::int64_t batch, std::int64_t weight_row, std::int64_t col)
-      : record(packed.record_at(batch, weight_row, col)),
-        layout(packed.record()),
-        row(static_cast<int>(weight_row % RecordLayout::rows)),
-        group(static_cast<int>(col % RecordLayout::cols / 4)) {}
+  /// The group that holds an element of a weight.
+  SPMUL_HOST_DEVICE static RecordGroup at(const PackedView& packed, std::int64_t batch, std::int64_t weight_row,
+                                          std::int64_t col) {
+    return {packed.record_at(batch, weight_row, col), packed.record(),
+            static_cast<int>(weight_row % RecordLayout::rows), static_cast<int>(col % RecordLayout::cols / 4)};
+  }
 
   [[nodiscard]] SPMUL_HOST_DEVICE std::uint32_t nibble() const { return from(layout.nibble(row, group)) & 0xF; }
 
@@ -59,11 +60,11 @@ struct RecordGroup {
     return bit_cast<T>(static_cast<std::uint16_t>(from(layout.scale(row, group))));
   }
 
-  /// Keeps the first two levels that are not 0.
-  void write(const std::int8_t (&levels)[4], std::uint16_t scale) const {
+  /// Keeps the first two levels that are not 0. No scale has fewer than 8 groups, so only every eighth writes it.
+  SPMUL_HOST_DEVICE void write(const std::int8_t (&levels)[4], std::uint16_t scale) const {
     const std::uint32_t nibble = nibble_of<4>(nonzero_mask(levels));
     add(layout.nibble(row, group), nibble);
-    add(layout.scale(row, group), scale);
+    if (group % 8 == 0) add(layout.scale(row, group), scale);
     for (int slot = 0; slot < 2; ++slot) {
       const auto level = static_cast<std::uint8_t>(levels[kept_position(Pattern::two_of_four, nibble, slot)]);
       add(layout.level(row, group, slot), level & ((1U << layout.bits) - 1));
@@ -72,7 +73,14 @@ struct RecordGroup {
 
  private:
   [[nodiscard]] SPMUL_HOST_DEVICE std::uint32_t from(Field field) const { return record[field.word] >> field.shift; }
-  void add(Field field, std::uint32_t value) const { record[field.word] |= value << field.shift; }
+
+  SPMUL_HOST_DEVICE void add(Field field, std::uint32_t value) const {
+#ifdef __CUDA_ARCH__
+    atomicOr(record + field.word, value << field.shift);
+#else
+    record[field.word] |= value << field.shift;
+#endif
+  }
 };
 
 /// Calls `function.template operator()<T>()` with the C++ type of a quantized weight's scales.

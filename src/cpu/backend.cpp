@@ -3,7 +3,6 @@
 #include "cpu/instruction_set.hpp"
 #include "cpu/multiply.hpp"
 #include "cpu/weights.hpp"
-#include "reference/structured.hpp"
 
 namespace spmul::cpu {
 namespace {
@@ -21,12 +20,10 @@ class Backend final : public StructuredBackend {
 
   void compress_async(Queue queue, const View& weight, const PackedView& packed, PatternStatus status) const override {
     check_async(queue, weight, packed.pattern, status);
-    packed.is_quantized() ? reference::compress(weight, packed) : cpu::compress(weight, packed);
+    cpu::compress(weight, packed);
   }
 
-  void to_dense(Queue, const PackedView& packed, const View& weight) const override {
-    packed.is_quantized() ? reference::to_dense(packed, weight) : cpu::to_dense(packed, weight);
-  }
+  void to_dense(Queue, const PackedView& packed, const View& weight) const override { cpu::to_dense(packed, weight); }
 
   [[nodiscard]] std::int64_t check(Queue, const View& weight, Pattern pattern) const override {
     return cpu::first_bad_group(weight, pattern);
@@ -34,13 +31,11 @@ class Backend final : public StructuredBackend {
 
   [[nodiscard]] std::int64_t compress(Queue queue, const View& weight, const PackedView& packed) const override {
     const std::int64_t first = check(queue, weight, packed.pattern);
-    if (first == no_bad_group)
-      packed.is_quantized() ? reference::compress(weight, packed) : cpu::compress(weight, packed);
+    if (first == no_bad_group) cpu::compress(weight, packed);
     return first;
   }
 
   void multiply(Queue, const Product& product, const Request&) const override {
-    if (product.weight.is_quantized()) return reference::multiply(product);
     cpu::multiply(product, choose_kernel(product));
   }
 

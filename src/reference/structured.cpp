@@ -54,7 +54,7 @@ void quantize(const View& weight, const PackedView& packed) {
       read_group(weight, batch, row, col, group);
       std::int8_t levels[4];
       for (int i = 0; i < 4; ++i) levels[i] = level_of(widen<float>(group[i]), widen<float>(scale), packed.bits);
-      RecordGroup(packed, batch, row, col).write(levels, scale.bits);
+      RecordGroup::at(packed, batch, row, col).write(levels, scale.bits);
     }
   });
 }
@@ -62,7 +62,7 @@ void quantize(const View& weight, const PackedView& packed) {
 template <class T>
 void dequantize(const PackedView& packed, const View& weight) {
   for_each_block(weight, 1, 4, [&](std::int64_t batch, std::int64_t row, std::int64_t col) {
-    const RecordGroup stored(packed, batch, row, col);
+    const RecordGroup stored = RecordGroup::at(packed, batch, row, col);
     const T kept[2] = {value_of(stored.level(0), stored.scale<T>()), value_of(stored.level(1), stored.scale<T>())};
     T group[4];
     expand_group(kept, stored.nibble(), group);
@@ -74,7 +74,7 @@ template <class T>
 double quantized_dot(const Product& product, std::int64_t batch, std::int64_t token, std::int64_t feature) {
   double sum = 0;
   for (std::int64_t col = 0; col < product.weight.cols; col += 4) {
-    const RecordGroup stored(product.weight, batch, feature, col);
+    const RecordGroup stored = RecordGroup::at(product.weight, batch, feature, col);
     for (int slot = 0; slot < 2; ++slot) {
       const std::int64_t k = col + kept_position(Pattern::two_of_four, stored.nibble(), slot);
       if (k >= product.weight.cols) continue;

@@ -1,5 +1,6 @@
 // Checking a weight's pattern, compressing it and expanding it again.
 #include "cuda/structured/kernels.hpp"
+#include "cuda/structured/quantize.hpp"
 #include "cuda/structured/strip.cuh"
 
 namespace spmul::cuda {
@@ -87,6 +88,10 @@ void launch_check(Queue queue, const View& weight, Pattern pattern, PatternStatu
 
 void launch_compress(Queue queue, const View& weight, const PackedView& packed, PatternStatus status,
                      const std::int64_t* veto) {
+  if (packed.is_quantized()) {
+    if (status.is_bad != nullptr || status.first_group != nullptr) launch_check(queue, weight, packed.pattern, status);
+    return launch_quantize(queue, weight, packed, veto);
+  }
   visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
     const Cells cells{weight.batches, packed.row_blocks() * metadata::block_rows,
                       packed.col_blocks() * metadata::block_groups / Strip<T, Size>::groups};
@@ -95,6 +100,7 @@ void launch_compress(Queue queue, const View& weight, const PackedView& packed, 
 }
 
 void launch_expand(Queue queue, const PackedView& packed, const View& weight) {
+  if (packed.is_quantized()) return launch_dequantize(queue, packed, weight);
   visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
     Strip<T, Size>::cells_of(weight).launch(queue, expand_strips<T, Size>, packed, weight);
   });
