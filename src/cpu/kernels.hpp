@@ -33,11 +33,22 @@ struct GroupKernels {
   void (*expand)(const void* kept, const std::uint8_t* nibbles, void* dense, int count);
 };
 
+/// Loops for a quantized weight of one type. Values lie back to back, and `count` is a multiple of 32.
+struct LevelKernels {
+  std::uint32_t (*largest_key)(const void* values, int count);
+  void (*from_values)(const void* values, float scale, int bits, std::int8_t* levels, int count);
+  void (*to_values)(const std::int8_t* levels, float scale, void* values, int count);
+  /// The kept values of 32 rows and 64 columns of a record, in rows that are `stride` values apart.
+  void (*unpack)(const std::uint32_t* record, RecordLayout layout, int first_row, int first_group, void* values,
+                 std::ptrdiff_t stride);
+};
+
 /// Both multiplies work in fp32 vectors, which serve every type.
 struct Kernels {
   TileKernel (*narrow)(Type type);  ///< Null where the processor cannot shuffle by a vector of indices.
   TileKernel (*wide)(Type type);
   GroupKernels (*groups)(Type type, Pattern pattern);
+  LevelKernels (*levels)(Type type);
 };
 
 namespace portable {

@@ -48,7 +48,7 @@ Strip::Strip(const PackedView& weight, const Tile& tile, int depth)
       tile_(tile),
       depth_(depth),
       block_cols_(metadata::block_groups * weight.group_size()),
-      row_bytes_(weight.row_bytes()),
+      row_bytes_(weight.is_quantized() ? std::int64_t{sizeof(unpacked_[0])} : weight.row_bytes()),
       block_stride_(weight.block_start(0, 1)) {}
 
 Strip::Place Strip::place_of(int feature, std::int64_t col) const {
@@ -59,13 +59,14 @@ Strip::Place Strip::place_of(int feature, std::int64_t col) const {
 }
 
 void Strip::move_to(int feature, std::int64_t col) {
+  kept_ = static_cast<int>(std::min<std::int64_t>(depth_ / 2, weight_.kept() - col / 2));
+  if (weight_.is_quantized()) return unpack_records(feature, col);
   here_ = place_of(feature, col);
   if (feature + rows < tile_.features) {
     next_ = place_of(feature + rows, col);
   } else {
     next_ = col + depth_ < weight_.cols ? place_of(0, col + depth_) : here_;
   }
-  kept_ = static_cast<int>(std::min<std::int64_t>(depth_ / 2, weight_.kept() - col / 2));
   prefetched_blocks_ = 0;
   copy_positions();
 }
@@ -91,6 +92,27 @@ void Strip::copy_positions() {
   // The widest vector of values spans two blocks.
   const int filled = here_.blocks * block_words;
   for (auto& words : positions_) std::fill_n(words + filled, 4, metadata::padding_word);
+}
+
+void Strip::unpack_records(int feature, std::int64_t col) {
+  constexpr int block_words = col_multiple / 2 / word_values;
+  here_ = next_ = {reinterpret_cast<const std::byte*>(unpacked_), nullptr, std::min(rows, tile_.features - feature)};
+  const auto unpack = kernels_of(instruction_set()).levels(weight_.type).unpack;
+  const RecordLayout layout = weight_.record();
+  const std::int64_t weight_row = tile_.first_feature + feature;
+  const auto first_row = static_cast<int>(weight_row % RecordLayout::rows);
+  const int blocks = ceil_div(cols_from(col), col_multiple);
+  for (std::ptrdiff_t block = 0; block < blocks; ++block, col += col_multiple) {
+    const std::uint32_t* record = weight_.record_at(tile_.batch, weight_row, col);
+    const auto first_group = static_cast<int>(col % RecordLayout::cols / 4);
+    unpack(record, layout, first_row, first_group, unpacked_[0] + block * col_multiple / 2, std::ssize(unpacked_[0]));
+    // A record's words are the window's already. Those of a block are every other one, pair after pair.
+    const std::uint32_t* words = record + layout.nibble(first_row, first_group).word;
+    for (auto& pair : positions_) {
+      for (int word = 0; word < block_words; ++word, words += 2) pair[block * block_words + word] = *words;
+    }
+  }
+  for (auto& pair : positions_) std::fill_n(&pair[std::ptrdiff_t{blocks} * block_words], 4, metadata::padding_word);
 }
 
 void Strip::prefetch_next_positions(int parts) {

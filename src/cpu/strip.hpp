@@ -13,12 +13,16 @@ namespace spmul::cpu {
 /// The packed metadata is ordered for the GPU's threads and differs by type, so the window holds a copy in one order of
 /// its own, where 1:2 is a case of 2:4. A word has two bits for each of 8 kept values of a row, and then those of the
 /// row 8 below. Such rows are a pair.
+///
+/// Of a quantized weight it holds the kept values too, in the weight's type. So every kernel multiplies by those.
 class Strip {
  public:
   static constexpr int rows = 32, most_cols = 4096, col_multiple = 64;
   static constexpr int word_values = 8, pair_distance = 8;
 
-  /// `depth` is a multiple of col_multiple.
+  static int most_cols_of(const PackedView& weight) { return weight.is_quantized() ? most_unpacked_cols : most_cols; }
+
+  /// `depth` is a multiple of col_multiple, and at most most_cols_of(weight).
   Strip(const PackedView& weight, const Tile& tile, int depth);
 
   /// `feature` counts from the tile's first, in whole strips.
@@ -47,6 +51,8 @@ class Strip {
   static constexpr unsigned first_bit(unsigned row) { return row / pair_distance % 2 * 2 * word_values; }
 
  private:
+  static constexpr int most_unpacked_cols = 1024;
+
   struct Place {
     const std::byte* values = nullptr;
     const std::uint32_t* words = nullptr;
@@ -55,9 +61,11 @@ class Strip {
 
   [[nodiscard]] Place place_of(int feature, std::int64_t col) const;
   void copy_positions();
+  void unpack_records(int feature, std::int64_t col);
 
   /// The spare cache line also keeps the pairs in different cache sets.
   alignas(64) std::uint32_t positions_[rows / 2][most_cols / 2 / word_values + 16];
+  alignas(64) std::uint16_t unpacked_[rows][most_unpacked_cols / 2 + 32];
   const PackedView& weight_;
   const Tile& tile_;
   int depth_, block_cols_, kept_ = 0, prefetched_blocks_ = 0;

@@ -9,6 +9,7 @@
 
 #include "cpu/kernels.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/quantized.hpp"
 
 namespace spmul::cpu {
 namespace {
@@ -145,6 +146,7 @@ std::int64_t first_bad_group(const View& weight, Pattern pattern) {
 }
 
 void compress(const View& weight, const PackedView& packed) {
+  if (packed.is_quantized()) return quantize(weight, packed);
   const GroupKernels kernels = group_kernels(weight.type, packed.pattern);
   const std::int64_t kept_bytes = packed.kept() * size_of(packed.type);
   for_each_block(weight, packed.row_blocks() * metadata::block_rows, [&](const Block& block) {
@@ -171,6 +173,7 @@ void compress(const View& weight, const PackedView& packed) {
 }
 
 void to_dense(const PackedView& packed, const View& weight) {
+  if (packed.is_quantized()) return dequantize(packed, weight);
   const GroupKernels kernels = group_kernels(weight.type, packed.pattern);
   for_each_block(weight, weight.rows, [&](const Block& block) {
     Buffer buffer;

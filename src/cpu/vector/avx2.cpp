@@ -56,12 +56,13 @@ inline Words odd_quads(Words a, Words b) { return words(_mm256_permute2x128_si25
 }  // namespace spmul::cpu::avx2
 
 #include "cpu/vector/groups.hpp"
+#include "cpu/vector/levels.hpp"
 #include "cpu/vector/narrow.hpp"
 #include "cpu/vector/wide.hpp"
 
 namespace spmul::cpu::avx2 {
 
-constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels};
+constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels, level_kernels};
 
 }  // namespace spmul::cpu::avx2
 

@@ -48,6 +48,7 @@ inline Words odd_quads(Words a, Words b) { return words(_mm512_shuffle_i32x4(raw
 }  // namespace spmul::cpu::avx512
 
 #include "cpu/vector/groups.hpp"
+#include "cpu/vector/levels.hpp"
 #include "cpu/vector/narrow.hpp"
 #include "cpu/vector/wide.hpp"
 
@@ -107,7 +108,7 @@ struct Int8Dot {
   }
 };
 
-constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels};
+constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels, level_kernels};
 constinit const TileKernel bf16_dot_kernel = narrow_kernel_of<Bf16, DotMethod<Bf16Dot>>("narrow in bf16 dot products");
 constinit const TileKernel int8_dot_kernel =
     narrow_kernel_of<std::int8_t, DotMethod<Int8Dot>>("narrow in int8 dot products");

@@ -45,7 +45,7 @@ class Narrow {
     Sums sums(tile, Sums::Along::features);
 
     const int passes = ceil_div(tile.tokens, register_tokens), pass_tokens = ceil_div(tile.tokens, passes);
-    const int depth = depth_for(pass_tokens);
+    const int depth = std::min(depth_for(pass_tokens), Strip::most_cols_of(product.weight));
     Strip strip(product.weight, tile, depth);
     for (std::int64_t col = 0; col < product.weight.cols; col += depth) {
       for (int token = 0; token < tile.tokens; token += pass_tokens) {
@@ -79,7 +79,7 @@ class Narrow {
     constexpr int multiple = std::max(Strip::col_multiple, 2 * vector_values);
     const int bytes = pass_tokens <= 4 ? x_bytes : x_bytes / 2;
     const int cols = bytes / pass_tokens / static_cast<int>(sizeof(typename Method::Staged));
-    return std::min(Strip::most_cols, cols / multiple * multiple);
+    return cols / multiple * multiple;
   }
 
   /// Two pairs of rows. Each of the four is a long run of memory, which the next quartet's row carries on.

@@ -38,10 +38,11 @@ inline Words odd_quads(Words /*a*/, Words b) { return b; }
 }  // namespace spmul::cpu::portable
 
 #include "cpu/vector/groups.hpp"
+#include "cpu/vector/levels.hpp"
 #include "cpu/vector/wide.hpp"
 
 namespace spmul::cpu::portable {
 
-constinit const Kernels kernels{nullptr, wide_kernel, group_kernels};
+constinit const Kernels kernels{nullptr, wide_kernel, group_kernels, level_kernels};
 
 }  // namespace spmul::cpu::portable

@@ -20,7 +20,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/group_rules.hpp"
+#include "core/weight_quantization.hpp"
 #include "cpu/kernels.hpp"
 #include "cpu/strip.hpp"
 

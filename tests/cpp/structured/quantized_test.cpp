@@ -1,6 +1,8 @@
 // 4- and 8-bit weights: their arithmetic, and each device's bits against the reference's.
 #include "core/weight_quantization.hpp"
+#include "cpu/each_set.hpp"
 #include "reference/structured.hpp"
+#include "spmul/quantize.hpp"
 #include "support/matrix.hpp"
 
 namespace spmul::test {
@@ -49,6 +51,16 @@ struct Case {
   }
 };
 
+/// NaNs may differ in their bits.
+bool are_equal(const Matrix& matrix, Bytes a, Bytes b) {
+  matrix.for_each([&](auto... at) {
+    for (const View& view : {matrix.view_of(a), matrix.view_of(b)}) {
+      if (std::isnan(view.load<float>(at...))) view.at<std::uint16_t>(at...) = 0xFFFF;
+    }
+  });
+  return a == b;
+}
+
 class Quantized : public DeviceTest {};
 
 TEST_P(Quantized, RoundsToLevelsOfEachGroupsScale) {
@@ -60,17 +72,18 @@ TEST_P(Quantized, RoundsToLevelsOfEachGroupsScale) {
   weight.fill([&](auto, auto row, auto col) { return given[row][col]; });
   to_dense(PackedWeight::of(weight, Pattern::two_of_four, 4, 32).packed(), back.upload().dense());
   const Bytes found = back.device_bytes();
-  EXPECT_EQ(found, back.fill([&](auto, auto row, auto col) { return expected[row][col]; }).host_bytes());
+  back.fill([&](auto, auto row, auto col) { return expected[row][col]; });
+  EXPECT_TRUE(are_equal(back, found, back.host_bytes()));
 }
 
-TEST_P(Quantized, GivesTheReferencesBits) {
+void compare_with_reference(Device device) {
   Random random(1);
   for (int trial = 0; trial < 80; ++trial) {
     const Case c(random);
     SCOPED_TRACE(c.name());
     const bool is_half = c.type == Type::fp16;
     const double size = random.pick({1.0, 1.0, is_half ? 3e-6 : 1e-38, is_half ? 65504 : 3.38e38});
-    Matrix weight(GetParam(), c.type, c.shape, c.layout), back(GetParam(), c.type, c.shape, c.layout);
+    Matrix weight(device, c.type, c.shape, c.layout), back(device, c.type, c.shape, c.layout);
     fill_pruned(weight, Pattern::two_of_four, random,
                 [&] { return random.one_in(2000) ? random.pick<double>({NAN, -INFINITY}) : size * random.real(); });
 
@@ -83,9 +96,11 @@ TEST_P(Quantized, GivesTheReferencesBits) {
 
     to_dense(packed.packed(), back.upload().dense());
     reference::to_dense(packed.view_of(expected), back.host_view());
-    ASSERT_TRUE(back.device_bytes() == back.host_bytes());
+    ASSERT_TRUE(are_equal(back, back.device_bytes(), back.host_bytes()));
   }
 }
+
+TEST_P(Quantized, GivesTheReferencesBits) { compare_with_reference(GetParam()); }
 
 TEST_P(Quantized, ReportsAWeightThatIsNotPruned) {
   Matrix weight(GetParam(), Type::bf16, {70, 300});
@@ -106,13 +121,18 @@ TEST_P(Quantized, ReportsAWeightThatIsNotPruned) {
 INSTANTIATE_TEST_SUITE_P(Cpu, Quantized, testing::Values(host));
 INSTANTIATE_TEST_SUITE_P(Gpu, Quantized, testing::Values(gpu()));
 
-TEST(QuantizedOnTheCpu, MultipliesAsItsDenseFormDoes) {
+using QuantizedOnTheCpu = EachSet;
+INSTANTIATE_TEST_SUITE_P(, QuantizedOnTheCpu, EachSet::all(), EachSet::name);
+
+TEST_P(QuantizedOnTheCpu, GivesTheReferencesBits) { compare_with_reference(host); }
+
+TEST_P(QuantizedOnTheCpu, MultipliesAsItsDenseFormDoes) {
   Random random(2);
   for (int trial = 0; trial < 60; ++trial) {
     const Case c(random);
     SCOPED_TRACE(c.name());
     const Shape shape = c.shape;
-    const int tokens = random.pick({1, 3, 13, 40});
+    const int tokens = random.pick({1, 3, 9, 13, 70});
     Matrix weight(host, c.type, shape), x(host, c.type, {tokens, shape.cols, shape.batches}, c.layout);
     fill_pruned(weight, Pattern::two_of_four, random, [&] { return random.real(); });
     x.fill([&](auto...) { return random.real(); });
@@ -128,6 +148,53 @@ TEST(QuantizedOnTheCpu, MultipliesAsItsDenseFormDoes) {
       ASSERT_NEAR(found.view_of(a).load<float>(at...), expected.view_of(b).load<float>(at...), 1e-4);
     });
   }
+}
+
+TEST(QuantizedLevels, GoInAndComeOutExactly) {
+  Random random(3);
+  for (int trial = 0; trial < 40; ++trial) {
+    const Case c(random);
+    SCOPED_TRACE(c.name());
+    const int span = c.group_size == 0 ? 1 << 30 : c.group_size, highest = highest_level(c.bits);
+    const Shape scales_shape{c.shape.rows, ceil_div(c.shape.cols, span), c.shape.batches};
+    Matrix levels(host, Type::int8, c.shape, c.layout), scales(host, c.type, scales_shape, c.layout);
+    fill_pruned(levels, Pattern::two_of_four, random, [&] { return random.between(-highest - 1, highest); });
+    scales.fill([&](auto...) { return random.real(); });
+    Matrix found(host, c.type, c.shape), expected(host, c.type, c.shape);
+    const PackedWeight weight(found.dense(), Pattern::two_of_four, c.bits, c.group_size);
+    from_levels(levels.dense(), scales.dense(), weight.packed());
+
+    to_dense(weight.packed(), found.upload().dense());
+    expected.fill([&](auto batch, auto row, auto col) {
+      return levels.host_view().load<double>(batch, row, col) *
+                 scales.host_view().load<double>(batch, row, col / span) +
+             0.0;
+    });
+    ASSERT_TRUE(found.device_bytes() == expected.host_bytes());
+
+    Matrix levels_out(host, Type::int8, c.shape, c.layout), scales_out(host, c.type, scales_shape, c.layout);
+    to_levels(weight.packed(), levels_out.upload().dense(), scales_out.upload().dense());
+    ASSERT_TRUE(levels_out.device_bytes() == levels.host_bytes() && scales_out.device_bytes() == scales.host_bytes());
+  }
+}
+
+TEST(QuantizedLevels, ThatDoNotFitAreRefused) {
+  Matrix levels(host, Type::int8, {3, 200}), scales(host, Type::fp16, {3, 2});
+  scales.fill([](auto...) { return 1; });
+  const PackedWeight weight(Matrix(host, Type::fp16, {3, 200}).dense(), Pattern::two_of_four, 4, 128);
+  const Bytes before(weight.buffer().size(), std::byte{0xAB});
+  weight.buffer().write(before);
+  const auto status = [&](int last_cols, int level, const Matrix& factors) {
+    levels.fill([&](auto, auto row, auto col) { return row == 2 && col >= 200 - last_cols ? level : 0; });
+    return spmul_from_levels(detail::to_c(levels.dense()), detail::to_c(factors.dense()),
+                             detail::to_c(weight.packed()));
+  };
+  EXPECT_EQ(status(1, 8, scales), SPMUL_ERROR_ARGUMENT);
+  EXPECT_EQ(status(1, -9, scales), SPMUL_ERROR_ARGUMENT);
+  EXPECT_EQ(status(3, 1, scales), SPMUL_ERROR_PATTERN);
+  EXPECT_EQ(status(1, 1, Matrix(host, Type::fp16, {3, 1})), SPMUL_ERROR_ARGUMENT);
+  EXPECT_EQ(status(1, 1, Matrix(host, Type::bf16, {3, 2})), SPMUL_ERROR_TYPE);
+  EXPECT_TRUE(weight.buffer().read() == before);
 }
 
 TEST(QuantizedArguments, AreChecked) {
