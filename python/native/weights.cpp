@@ -3,15 +3,21 @@
 
 #include "module.hpp"
 #include "slices.hpp"
+#include "spmul/quantize.hpp"
 
 namespace spmul::python {
 namespace {
 
-Packed layout_of(Type type, const Axes& shape, int pattern) {
+Packed layout_of(Type type, const Axes& shape, int pattern, int bits = 0, int group_size = 0) {
   if (shape.size() < 2 || std::ranges::min(shape) < 0) {
     fail(Status::argument, "weight is ", shape, "; expected [out, in], or [..., out, in] for a batch");
   }
-  Packed layout{.type = type, .rows = shape[-2], .cols = shape[-1], .pattern = static_cast<Pattern>(pattern)};
+  Packed layout{.type = type,
+                .rows = shape[-2],
+                .cols = shape[-1],
+                .pattern = static_cast<Pattern>(pattern),
+                .bits = bits,
+                .group_size = group_size};
   layout.bytes = packed_bytes(layout);
   return layout;
 }
@@ -93,12 +99,45 @@ nb::object expand(Weight& weight) {
   return dense.object;
 }
 
+/// Calls convert(weight, levels, scales) for each slice of a quantized weight.
+template <class Convert>
+void with_levels(Weight& weight, Strided levels, Strided scales, Convert convert) {
+  const Axes batches = weight.shape().without_last(2);
+  if (levels.shape != weight.shape() || scales.ndim() != levels.ndim() || scales.shape.without_last(2) != batches) {
+    fail(Status::argument, "levels is ", levels.shape, " and scales is ", scales.shape, ", but the weight is ",
+         weight.shape());
+  }
+  if (levels.is_empty()) return;
+  Strided bytes = bytes_as_matrices(weight);
+  std::array operands{&levels, &scales, &bytes};
+  const Slices slices(operands, 2);
+  const nb::gil_scoped_release unlocked;
+  for (std::int64_t i = 0; i < slices.count(); ++i) {
+    convert(weight.packed(slices.slice(bytes, i)), slices.slice(levels, i).matrix(), slices.slice(scales, i).matrix());
+  }
+}
+
+void write_levels(Weight& weight, nb::handle levels, nb::handle scales) {
+  const Array steps = Array::input(levels, "levels"), factors = Array::input(scales, "scales");
+  with_levels(weight, steps, factors, [](const Packed& to, const Dense& l, const Dense& s) { from_levels(l, s, to); });
+}
+
+nb::tuple read_levels(Weight& weight) {
+  Axes shape = weight.shape();
+  const Array levels = weight.buffer().empty_beside(shape, Type::int8, "levels");
+  const std::int64_t cols = shape[-1], size = weight.group_size();
+  shape[-1] = size == 0 ? std::min<std::int64_t>(cols, 1) : (cols + size - 1) / size;
+  const Array scales = weight.buffer().empty_beside(shape, weight.type(), "scales");
+  with_levels(weight, levels, scales, to_levels);
+  return nb::make_tuple(levels.object, scales.object);
+}
+
 }  // namespace
 
-Weight::Weight(nb::handle buffer, int type, nb::handle shape, int pattern)
+Weight::Weight(nb::handle buffer, int type, nb::handle shape, int pattern, int bits, int group_size)
     : buffer_(Array::input(buffer, "the weight's buffer")),
       shape_(shape),
-      layout_(layout_of(static_cast<Type>(type), shape_, pattern)),
+      layout_(layout_of(static_cast<Type>(type), shape_, pattern, bits, group_size)),
       total_bytes_(total_bytes(layout_, shape_)) {
   this->buffer();
 }
@@ -135,12 +174,14 @@ Packed Weight::packed(const Strided& batch) const {
 
 void bind_weights(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
-      .def(nb::init<nb::handle, int, nb::handle, int>())
+      .def(nb::init<nb::handle, int, nb::handle, int, int, int>())
       .def("compress", compress_into)
-      .def("to_dense", expand);
-  module.def("packed_bytes", [](int type, nb::handle sizes, int pattern) {
+      .def("to_dense", expand)
+      .def("write_levels", write_levels)
+      .def("read_levels", read_levels);
+  module.def("packed_bytes", [](int type, nb::handle sizes, int pattern, int bits, int group_size) {
     const Axes shape(sizes);
-    return total_bytes(layout_of(static_cast<Type>(type), shape, pattern), shape);
+    return total_bytes(layout_of(static_cast<Type>(type), shape, pattern, bits, group_size), shape);
   });
   module.def("prune", pruned_copy);
   module.def("is_pruned", has_pattern);

@@ -9,10 +9,11 @@ namespace spmul::python {
 class Weight {
  public:
   /// `buffer` is a contiguous vector of bytes, and `shape` is [..., out, in].
-  Weight(nb::handle buffer, int type, nb::handle shape, int pattern);
+  Weight(nb::handle buffer, int type, nb::handle shape, int pattern, int bits, int group_size);
 
   [[nodiscard]] const Axes& shape() const { return shape_; }
   [[nodiscard]] Type type() const { return layout_.type; }
+  [[nodiscard]] int group_size() const { return layout_.group_size; }
 
   /// The buffer, at its present address.
   const Array& buffer();

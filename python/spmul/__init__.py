@@ -25,7 +25,7 @@ from spmul._log import set_log
 from spmul._matmul import matmul
 from spmul._plan import Plan
 from spmul._settings import Activation
-from spmul._weights import Sparse24, compress, is_pruned, prune
+from spmul._weights import Sparse24, compress, is_pruned, prune, quantize
 
 __version__ = _machine.version()
 
@@ -53,6 +53,7 @@ __all__ = [
     "load",
     "matmul",
     "prune",
+    "quantize",
     "read_matrix",
     "save",
     "set_log",

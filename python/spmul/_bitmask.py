@@ -100,7 +100,7 @@ def decode(compressed: Array, bitmask: Array, cols: int) -> Array:
     return dense
 
 
-def _check_part(name: str, part: Array, types: Sequence[Type], expected: Sequence[int], reason: str = "") -> None:
+def check_part(name: str, part: Array, types: Sequence[Type], expected: Sequence[int], reason: str = "") -> None:
     if (given := str(part.dtype).removeprefix("torch.")) not in [element.name for element in types]:
         raise FormatError(f"tensor '{name}' has type {given}; expected {' or '.join(map(str, types))}")
     if tuple(part.shape) != tuple(expected):
@@ -111,16 +111,20 @@ def check_shape_part(prefix: str, part: Array) -> None:
     """Makes sure, from its `dtype` and `shape` alone, that the tensor with a weight's sizes holds a few integers."""
     count = math.prod(part.shape)
     is_list = 2 <= count <= 16 and tuple(part.shape) in ((count,), (count, 1))
-    _check_part(f"{prefix}shape", part, (Type.int64, Type.int32), part.shape if is_list else (2, 1))
+    check_part(f"{prefix}shape", part, (Type.int64, Type.int32), part.shape if is_list else (2, 1))
+
+
+def check_shape(prefix: str, shape: Sequence[int]) -> None:
+    if min(shape) < 0:
+        raise FormatError(f"tensor '{prefix}shape' holds {list(shape)}; expected sizes of 0 or more")
 
 
 def check_sizes(prefix: str, shape: Sequence[int], compressed: Array, bitmask: Array) -> None:
     """Reads only the `dtype` and `shape` of the parts, whose names start with `prefix`."""
-    if min(shape) < 0:
-        raise FormatError(f"tensor '{prefix}shape' holds {list(shape)}; expected sizes of 0 or more")
+    check_shape(prefix, shape)
     reason = f", since '{prefix}shape' holds {list(shape)}"
-    _check_part(f"{prefix}compressed", compressed, WEIGHT_TYPES, compressed_shape(shape), reason)
-    _check_part(f"{prefix}bitmask", bitmask, (Type.uint8,), bitmask_shape(shape), reason)
+    check_part(f"{prefix}compressed", compressed, WEIGHT_TYPES, compressed_shape(shape), reason)
+    check_part(f"{prefix}bitmask", bitmask, (Type.uint8,), bitmask_shape(shape), reason)
 
 
 def check_bits(prefix: str, bitmask: Array, cols: int) -> None:
@@ -158,12 +162,12 @@ def checked_parts(prefix: str, tensors: Mapping[str, Array]) -> tuple[Array, Arr
     return compressed, bitmask, shape[-1]
 
 
-def require_parts(prefix: str, names: Container[str]) -> None:
+def require_parts(prefix: str, names: Container[str], parts: Sequence[str] = PARTS) -> None:
     if f"{prefix}row_offsets" in names:
         raise FormatError(f"tensor '{prefix}row_offsets' belongs to the unstructured sparse-bitmask format, not to 2:4")
-    for part in PARTS:
+    for part in parts:
         if prefix + part not in names:
-            raise FormatError(f"tensor '{prefix}{part}' is missing; a 2:4 weight has {', '.join(PARTS)}")
+            raise FormatError(f"tensor '{prefix}{part}' is missing; a 2:4 weight has {', '.join(parts)}")
 
 
 def find_prefixes(names: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors files whose 2:4 weights are in the bitmask form.
+"""Checkpoints: safetensors files whose 2:4 weights are in the form of `_bitmask` or of `_levels`.
 
 The metadata holds `spmul.version`, the oldest version of this format that can read the file, and `spmul.weights`, a
 JSON object with notes on those weights that need any. A reader refuses a version or a note that it does not know, so a
@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from spmul import _bitmask, _safetensors
+from spmul import _bitmask, _levels, _safetensors
 from spmul._arrays import Array, Gpu, Library, Type, destination, library_named, library_of, move, type_of
 from spmul._errors import ArgumentError, DTypeError, FormatError, PatternError
+from spmul._levels import Quantization
 from spmul._safetensors import Entry, Header, Spec
-from spmul._weights import Sparse24, compress
+from spmul._weights import Sparse24, compress, from_levels
 
 _VERSION = 1
 _VERSION_KEY = "spmul.version"
@@ -60,21 +61,49 @@ class SparseEntry:
     def nbytes(self) -> int:
         return self.compressed.nbytes + self.bitmask.nbytes
 
+    @property
+    def dtype(self) -> str:
+        return self.compressed.dtype
+
     def check_bits(self) -> None:
         bitmask = read_array(self.bitmask)
         with _blaming(self.bitmask.path):
             _bitmask.check_bits(self.prefix, bitmask, self.shape[-1])
 
-    def read(self, library: Library, gpu: Gpu) -> Sparse24:
+    def _pack(self, library: Library, gpu: Gpu) -> Sparse24:
         # NumPy decodes on the CPU, and a GPU's library on the GPU.
         decoder = library_named("numpy") if gpu is None else library
         compressed, bitmask = (move(read_array(part), decoder, gpu) for part in (self.compressed, self.bitmask))
         dense = move(_bitmask.decode(compressed, bitmask, self.shape[-1]), library, gpu)
+        return compress(dense, pattern=self.notes["pattern"])
+
+    def read(self, library: Library, gpu: Gpu) -> Sparse24:
         try:
-            weight = compress(dense, pattern=self.notes["pattern"])
+            weight = self._pack(library, gpu)
         except (ArgumentError, DTypeError, PatternError) as error:
             raise FormatError(f"{self.compressed.path}: tensor '{self.compressed.name}': {error}") from None
         return weight.T if self.notes["transposed"] else weight
+
+
+@dataclass(frozen=True)
+class QuantizedEntry(SparseEntry):
+    """`compressed` is its levels."""
+
+    scales: Entry
+    quantization: Quantization
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.scales.nbytes
+
+    @property
+    def dtype(self) -> str:
+        return f"{self.quantization.bits}-bit {self.scales.dtype}"
+
+    def _pack(self, library: Library, gpu: Gpu) -> Sparse24:
+        levels = _levels.decode(read_array(self.compressed), read_array(self.bitmask), self.shape[-1])
+        weight = from_levels(levels, read_array(self.scales), self.quantization)
+        return weight._in(move(weight._buffer, library, gpu))
 
 
 def _read_notes(header: Header) -> dict[str, Any]:
@@ -92,7 +121,17 @@ def _checked_notes(name: str, notes: object) -> dict[str, Any]:
     return {key: notes.get(key, values[0]) for key, values in _NOTES.items()}
 
 
+def _quantized_entry(prefix: str, entries: Mapping[str, Entry], notes: dict[str, Any]) -> QuantizedEntry:
+    _levels.check_small_parts(prefix, entries)
+    levels, bitmask, sizes, scales, fields = (entries[prefix + part] for part in _levels.PARTS)
+    shape = tuple(read_array(sizes).reshape(-1).tolist())
+    quantization = _levels.check_sizes(prefix, entries, shape, read_array(fields).tolist())
+    return QuantizedEntry(prefix, levels, bitmask, shape, notes, scales, quantization)
+
+
 def _sparse_entry(prefix: str, entries: Mapping[str, Entry], notes: dict[str, Any]) -> SparseEntry:
+    if _levels.parts_of(prefix, entries) is _levels.PARTS:
+        return _quantized_entry(prefix, entries, notes)
     _bitmask.require_parts(prefix, entries)
     compressed, bitmask, sizes = (entries[prefix + part] for part in _bitmask.PARTS)
     _bitmask.check_shape_part(prefix, sizes)
@@ -119,7 +158,7 @@ def read_directory(path: str | os.PathLike[str]) -> dict[str, Entry | SparseEntr
         }
         for name, entry in entries.items():
             stem, dot, part = name.rpartition(".")
-            weight = sparse.get(stem + dot) if part in _bitmask.PARTS else None
+            weight = sparse.get(stem + dot) if part in _levels.parts_of(stem + dot, entries) else None
             key, value = (name, entry) if weight is None else (stem + weight.notes["suffix"], weight)
             if directory.setdefault(key, value) is not value:
                 raise FormatError(f"'{key}' is both a tensor and a 2:4 weight")
@@ -154,6 +193,9 @@ def _specs_of(name: str, value: Sparse24 | Array) -> dict[str, Spec]:
         raise ArgumentError(f"a tensor is named {name!r}; expected a string such as 'layer' or 'layer.bias'")
     if isinstance(value, Sparse24):
         shape = value._shape
+        if value.bits:
+            parts = value._quantization.describe_parts(shape, value._type)
+            return {f"{_stem(name)}.{part}": Spec(element.name, sizes) for part, (element, sizes) in parts.items()}
         specs = (
             Spec(value._type.name, _bitmask.compressed_shape(shape)),
             Spec("uint8", _bitmask.bitmask_shape(shape)),
@@ -179,7 +221,9 @@ def _on_host(array: Array) -> Array:
 
 def _contents(tensors: Mapping[str, Sparse24 | Array]) -> Iterator[tuple[str, Array]]:
     for name, value in tensors.items():
-        if isinstance(value, Sparse24):
+        if isinstance(value, Sparse24) and value.bits:
+            yield from ((f"{_stem(name)}.{part}", array) for part, array in value._to_parts().items())
+        elif isinstance(value, Sparse24):
             parts = (*_bitmask.encode(value._weight.to_dense()), np.array(value._shape, np.int64))
             for part, array in zip(_bitmask.PARTS, parts, strict=True):
                 yield f"{_stem(name)}.{part}", _on_host(array)
@@ -191,7 +235,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Sparse24 | Array]) 
     """Writes a safetensors file. Whatever was at `path` stays until the new file is complete.
 
     A `Sparse24` named `P` or `P.weight` becomes `P.compressed`, `P.bitmask` and `P.shape`, which is the
-    `sparse-24-bitmask` convention. Arrays of NumPy, PyTorch or CuPy, such as biases and scales, are stored as they are.
+    `sparse-24-bitmask` convention. A quantized one has `P.levels`, `P.scales` and `P.quantization` in place of the
+    first. Arrays of NumPy, PyTorch or CuPy, such as biases and scales, are stored as they are.
     """
     if not isinstance(tensors, Mapping):
         raise DTypeError(f"tensors is a {type(tensors).__name__}; expected a mapping from names to weights and arrays")
@@ -205,13 +250,15 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Sparse24 | Array]) 
     weights = {name: value for name, value in tensors.items() if isinstance(value, Sparse24)}
     # A state dict's weights are in the bitmask form already. They are checked so that every saved file can be loaded.
     for prefix in _bitmask.find_prefixes(tensors.keys() - weights.keys()):
-        _bitmask.checked_parts(prefix, tensors)
+        (_levels.check if _levels.parts_of(prefix, specs) is _levels.PARTS else _bitmask.checked_parts)(prefix, tensors)
         if prefix[:-1] in specs:
             raise ArgumentError(f"'{prefix[:-1]}' names both a tensor and a 2:4 weight; rename one")
-    for name in weights:
+    for name, weight in weights.items():
         if name in specs:
             raise ArgumentError(f"'{name}' names both a 2:4 weight and a part of another; rename one")
-        _bitmask.require_parts(f"{_stem(name)}.", specs)
+        if weight.bits and f"{_stem(name)}.compressed" in specs:
+            raise ArgumentError(f"'{_stem(name)}.compressed' would be taken for a part of '{name}'; rename it")
+        _bitmask.require_parts(f"{_stem(name)}.", specs, _levels.parts_of(f"{_stem(name)}.", specs))
 
     # transformers insists on "format".
     metadata = {"format": "pt", _VERSION_KEY: str(_VERSION)}

@@ -166,10 +166,22 @@ def test_four_bits(run, method, device):
     narrow, wide = (models.load(run(method=method, bits=b, dtype="float16", device=device)[0]) for b in (4, None))
     assert packed_names(narrow) == packed_names(wide)
     for name in packed_names(narrow):
+        assert narrow.get_submodule(name).bits == 4
         weight = narrow.get_submodule(name).to_dense().float()
         levels = 7 * weight / weight.abs().amax(1, keepdim=True)
         assert torch.equal(levels, levels.round())
     assert tiny.error(narrow, tiny.make("llama")) < 1.15 * tiny.error(wide, tiny.make("llama"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_packing_four_bits_rounds_nothing_again(run, dtype):
+    packed, dense = (
+        models.load(run(method="magnitude", bits=4, dtype=dtype, format=form)[0]) for form in ("packed", "dense")
+    )
+    assert packed_names(packed) == packed_names(dense)
+    for name in packed_names(packed):
+        assert (packed.get_submodule(name).bits, dense.get_submodule(name).bits) == (4, None)
+        assert torch.equal(packed.get_submodule(name).to_dense(), dense.get_submodule(name).to_dense())
 
 
 @pytest.mark.parametrize("method", ["refine", "sparsegpt"])

@@ -10,7 +10,7 @@ import spmul
 from spmul.torch import SparseLinear, sparsify
 from torch_support import assert_same, pruned_linear, pruned_mlp, whole_numbers
 
-KINDS = {"frozen": {}, "trainable": {"trainable": True}, "fp8": {"quantize": torch.float8_e4m3fn}}
+KINDS = {"frozen": {}, "trainable": {"trainable": True}, "fp8": {"quantize": torch.float8_e4m3fn}, "4-bit": {"bits": 4}}
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from torch import distributed, nn
 
@@ -51,11 +52,24 @@ def check_memory_and_8_bits():
     torch.testing.assert_close(RowParallelLinear(narrow)(x), narrow(x))
 
 
+def check_4_bits():
+    x = whole_numbers(3, 126)
+    for group_size in (32, None):
+        whole = SparseLinear(126, 22, bits=4, group_size=group_size)
+        column, row = ColumnParallelLinear(whole), RowParallelLinear(whole)
+        assert_same(column.shard.to_dense(), whole.to_dense()[column.features])
+        assert_same(row.shard.to_dense(), whole.to_dense()[:, row.features])
+        torch.testing.assert_close((column(x), row(x)), (whole(x), whole(x)))
+    with pytest.raises(ValueError, match="would split a group of 128"):
+        RowParallelLinear(SparseLinear(128, 8, bits=4))
+
+
 def run_rank(rank, rendezvous):
     distributed.init_process_group("gloo", rendezvous, datetime.timedelta(minutes=2), 2, rank)
     check_single_layers()
     check_a_pair_with_one_exchange()
     check_memory_and_8_bits()
+    check_4_bits()
     distributed.destroy_process_group()
 
 

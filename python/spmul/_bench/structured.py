@@ -55,7 +55,7 @@ _SWEEP = [
 _EIGHT_BIT = [Type.int8, Type.float8_e4m3fn]
 
 
-def _random(shape: Shape, element: Type, device: str) -> torch.Tensor:
+def random_matrix(shape: Shape, element: Type, device: str) -> torch.Tensor:
     values = torch.randn(shape, device=device)
     if element is Type.int8:
         values.mul_(32).clamp_(-127, 127)
@@ -104,7 +104,7 @@ class _Layer:
     """A random pruned weight, in enough copies for each entrant that none is read from a cache."""
 
     def __init__(self, options: Options, element: Type, shape: Shape) -> None:
-        w = spmul.prune(_random(shape, element, options.device))
+        w = spmul.prune(random_matrix(shape, element, options.device))
         packed = spmul.compress(w)
         count = cold_copies(packed.nbytes)
         self.options, self.element = options, element
@@ -114,7 +114,7 @@ class _Layer:
 
     def race(self, tokens: int, is_eager: bool) -> dict[str, float]:
         w = self.dense[0]
-        x = _random((tokens, w.shape[1]), self.element, self.options.device)
+        x = random_matrix((tokens, w.shape[1]), self.element, self.options.device)
         out_dtype = torch.bfloat16 if self.element.itemsize == 1 else None
         ours = partial(spmul.linear, x, out_dtype=out_dtype, fast=True)  # Both rivals use fp8's short accumulator.
         check_product(ours(self.packed[0]), x, w)
@@ -138,7 +138,7 @@ def _product_cases(options: Options, is_eager: bool = False) -> Callable[[Type, 
 
 
 def _measure_compress(options: Options, element: Type, shape: Shape) -> dict[str, float]:
-    w = spmul.prune(_random(shape, element, options.device))
+    w = spmul.prune(random_matrix(shape, element, options.device))
     if not torch.equal(spmul.compress(w).to_dense().float(), w.float()):
         raise spmul.InternalError("the weight does not survive compress and to_dense")
     ways: dict[str, Calls] = {OURS: [partial(spmul.compress, w)], "copy": [w.clone]}
@@ -147,13 +147,13 @@ def _measure_compress(options: Options, element: Type, shape: Shape) -> dict[str
     return race(ways, clock(options, counts_host=True), options.seconds)
 
 
-def _weights(options: Options, types: Sequence[Type]) -> Iterator[tuple[Type, Shape]]:
+def weights(options: Options, types: Sequence[Type]) -> Iterator[tuple[Type, Shape]]:
     return itertools.product(options.types or types, options.layers or _LAYERS[options.device])
 
 
 def _products(options: Options, types: Sequence[Type], tokens: Sequence[int], is_eager: bool = False) -> Iterator[Case]:
     case = _product_cases(options, is_eager)
-    for (element, shape), count in itertools.product(_weights(options, types), options.tokens or tokens):
+    for (element, shape), count in itertools.product(weights(options, types), options.tokens or tokens):
         yield case(element, shape, count)
 
 
@@ -166,7 +166,7 @@ eager = partial(_products, types=[Type.float16], tokens=[1, 1024], is_eager=True
 
 
 def compress(options: Options) -> Iterator[Case]:
-    for element, shape in _weights(options, [Type.bfloat16]):
+    for element, shape in weights(options, [Type.bfloat16]):
         yield Case(f"{element} {shape[0]}x{shape[1]}", partial(_measure_compress, options, element, shape))
 
 

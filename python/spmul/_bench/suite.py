@@ -56,6 +56,8 @@ SUITES = {
     "prefill": Suite("1024 tokens and more", "structured:prefill"),
     "decode8": Suite("int8 and fp8, few tokens", "structured:decode8"),
     "prefill8": Suite("int8 and fp8, many tokens", "structured:prefill8"),
+    "decode4": Suite("4-bit weights, few tokens", "quantized:decode"),
+    "prefill4": Suite("4-bit weights, many tokens", "quantized:prefill"),
     "eager": Suite("plain calls by the wall clock", "structured:eager"),
     "mlp": Suite("a feed-forward block of PyTorch layers", "mlp:blocks"),
     "compress": Suite("packing a weight", "structured:compress"),

@@ -54,7 +54,7 @@ def _packed_size(dtype: str, shape: tuple[int, ...]) -> int:
 def _examine(name: str, entry: Entry | SparseEntry) -> _Layer:
     if isinstance(entry, SparseEntry):
         entry.check_bits()
-        return _Layer(name, Spec(entry.compressed.dtype, entry.shape), "yes, packed", entry.nbytes, entry.nbytes)
+        return _Layer(name, Spec(entry.dtype, entry.shape), "yes, packed", entry.nbytes, entry.nbytes)
     if entry.dtype in _WEIGHT_TYPES:
         stored = read_array(entry)
         # GPT-2's layers, and some models' experts, are stored as [in, out].

@@ -119,7 +119,7 @@ def prune(
     )
     del layers  # Packing frees each dense weight in turn.
     if is_packed:
-        _save.pack(network, names, eight_bit)
+        _save.pack(network, names, eight_bit, bits)
     original = str(source.resolve() if Path(model).expanduser().exists() else model)
     with journal.draft() as folder:
         _save.write(network, folder, source, {"original": original, "method": method, "tokens": report.tokens})

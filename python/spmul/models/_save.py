@@ -30,11 +30,12 @@ _COMPANIONS = (
 )
 
 
-def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None) -> None:
+def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None, bits: int | None) -> None:
     """Packs the named layers, and says so in the config. Other loaders would else take the weights as missing."""
     others = [name for name in linear_layers(model) if name not in names]
-    sparsify(model, skip=others, quantize=eight_bit)
-    layout = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets": ["Linear"], "ignore": others}
+    sparsify(model, skip=others, quantize=eight_bit, bits=bits)
+    form = "sparse-24-bitmask" if bits is None else "spmul-24-levels"
+    layout = {"format": form, "sparsity_structure": "2:4", "targets": ["Linear"], "ignore": others}
     note: dict[str, Any] = {"quant_method": "compressed-tensors", "sparsity_config": layout}
     if eight_bit is not None:
         numbers = {"num_bits": 8, "type": "float" if eight_bit.is_floating_point else "int", "symmetric": True}

@@ -16,7 +16,15 @@ from spmul._hub import find_checkpoint
 Source = str | os.PathLike[str]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
-_READABLE_FORMATS = (None, "dense", "sparse-24-bitmask", "int-quantized", "float-quantized", "naive-quantized")
+_READABLE_FORMATS = (
+    None,
+    "dense",
+    "sparse-24-bitmask",
+    "spmul-24-levels",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+)
 
 
 def folder_of(model: Source) -> Path:

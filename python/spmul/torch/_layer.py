@@ -9,16 +9,23 @@ from torch import Tensor, nn
 
 import spmul
 from spmul._errors import ArgumentError, DTypeError, Error
-from spmul.torch import _ops, _sources, _state
+from spmul._levels import PLAIN, Quantization
+from spmul.torch import _low_bits, _ops, _sources, _state
 from spmul.torch._weight_view import WeightView
 
 QUANTIZED_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def check_options(trainable: bool, quantize: torch.dtype | None) -> None:
+def quantization_of(bits: int | None, group_size: int | None) -> Quantization:
+    return PLAIN if bits is None else Quantization.checked(bits, group_size)
+
+
+def check_options(trainable: bool, quantize: torch.dtype | None, levels: Quantization) -> None:
+    if quantize is not None and levels.bits:
+        raise ArgumentError(f"quantize is {quantize} and bits is {levels.bits}; expected at most one of them")
     if quantize is not None and quantize not in QUANTIZED_TYPES:
         raise DTypeError(f"quantize is {quantize!r}; expected None or one of {', '.join(map(str, QUANTIZED_TYPES))}")
-    if trainable and quantize is not None:
+    if trainable and (quantize is not None or levels.bits):
         raise ArgumentError("a layer cannot be both trainable and quantized; train it first, and then quantize it")
 
 
@@ -39,7 +46,8 @@ class SparseLinear(nn.Module):
 
     A frozen layer holds the packed weight alone. A trainable one holds a dense `weight` parameter and a fixed `mask`,
     and packs them at each call. A quantized one holds 8-bit values with a `weight_scale` for each output, and converts
-    each token of its input to that type.
+    each token of its input to that type. One with `bits` holds what `spmul.quantize` makes, and keeps its input in
+    16 bits.
 
     The constructor initialises as `nn.Linear` does, and prunes. `from_dense` converts an existing layer.
     """
@@ -55,6 +63,8 @@ class SparseLinear(nn.Module):
     weight_scale: Tensor | None
     mask: Tensor
     _packed: Tensor
+    _levels: Quantization = PLAIN
+    _scale_type: torch.dtype | None = None  # The weight's type, if it has levels.
 
     def __init__(
         self,
@@ -66,10 +76,13 @@ class SparseLinear(nn.Module):
         *,
         trainable: bool = False,
         quantize: torch.dtype | None = None,
+        bits: int | None = None,
+        group_size: int | None = 128,
     ) -> None:
+        levels = quantization_of(bits, group_size)
         dense = nn.Linear(in_features, out_features, bias, device, _check_float(dtype or torch.get_default_dtype()))
         weight = _sources.pruned(dense.weight.detach(), "strip")
-        self._start(weight.shape, weight.dtype, dense.bias, trainable=trainable, quantize=quantize)
+        self._start(weight.shape, weight.dtype, dense.bias, trainable=trainable, quantize=quantize, levels=levels)
         self._adopt(weight)
 
     @classmethod
@@ -80,6 +93,8 @@ class SparseLinear(nn.Module):
         prune: str | bool | None = None,
         trainable: bool = False,
         quantize: torch.dtype | None = None,
+        bits: int | None = None,
+        group_size: int | None = 128,
     ) -> "SparseLinear":
         """Converts an `nn.Linear`, a Hugging Face `Conv1D` or another `SparseLinear`, and shares no memory with it.
 
@@ -90,7 +105,9 @@ class SparseLinear(nn.Module):
         weight = _sources.weight_of(linear)
         _check_float(weight.dtype)
         weight = _sources.pruned(weight, _sources.prune_method(prune))
-        return cls._like(linear, weight, trainable=trainable, quantize=quantize)
+        return cls._like(
+            linear, weight, trainable=trainable, quantize=quantize, levels=quantization_of(bits, group_size)
+        )
 
     @classmethod
     def from_packed(
@@ -108,27 +125,38 @@ class SparseLinear(nn.Module):
         """
         if not isinstance(weight, spmul.Sparse24) or len(weight.shape) != 2:
             raise ArgumentError(f"weight is {weight!r}; expected a Sparse24 of shape [out, in]")
-        values = weight.to(weight.device, framework="torch").to_dense()
+        weight = weight.to(weight.device, framework="torch")
+        layer = cls.__new__(cls)
+        if weight.bits:
+            layer._start(weight.shape, _check_float(dtype or weight.dtype), bias, levels=weight._quantization)
+            layer._checked_scale(weight_scale, weight)
+            layer._take_levels(weight, assign=True)
+            return layer
+        values = weight.to_dense()
         quantize = values.dtype if values.dtype in QUANTIZED_TYPES else None
         natural = values.dtype if quantize is None else torch.bfloat16 if bias is None else bias.dtype
-        layer = cls.__new__(cls)
         layer._start(values.shape, _check_float(dtype or natural), bias, quantize=quantize)
         layer._adopt(values, layer._checked_scale(weight_scale, values))
         return layer
 
     @classmethod
-    def _like(cls, layer: Any, weight: Tensor, *, trainable: bool, quantize: torch.dtype | None) -> "SparseLinear":
+    def _like(
+        cls, layer: Any, weight: Tensor, *, trainable: bool, quantize: torch.dtype | None, levels: Quantization = PLAIN
+    ) -> "SparseLinear":
         """A layer to stand where `layer` stood, with this [out, in] weight."""
         new = cls.__new__(cls)
-        new._start(weight.shape, weight.dtype, layer.bias, trainable=trainable, quantize=quantize)
+        new._start(weight.shape, weight.dtype, layer.bias, trainable=trainable, quantize=quantize, levels=levels)
         new._is_transposed = _sources.is_transposed(layer)
         new._adopt(weight)
         return new.train(layer.training)
 
     def _slice(self, rows: slice, cols: slice, *, with_bias: bool) -> "SparseLinear":
         """A layer for part of this one's weight. `cols` must start on a group boundary."""
-        values = self._stored()[rows, cols]
         bias = None if self.bias is None or not with_bias else self.bias[rows].requires_grad_(self.bias.requires_grad)
+        if self.bits:
+            weight = _low_bits.sliced(self._as_sparse24(), rows, cols)
+            return SparseLinear.from_packed(weight, bias, dtype=self._dtype).train(self.training)
+        values = self._stored()[rows, cols]
         part = SparseLinear.__new__(SparseLinear)
         part._start(values.shape, self._dtype, bias, trainable=self.trainable, quantize=self.quantized)
         part._adopt(values, None if self.weight_scale is None else self.weight_scale[rows].clone())
@@ -136,19 +164,21 @@ class SparseLinear(nn.Module):
 
     def _start(
         self,
-        shape: torch.Size,
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         bias: Tensor | None,
         *,
         trainable: bool = False,
         quantize: torch.dtype | None = None,
+        levels: Quantization = PLAIN,
     ) -> None:
         """Sets up everything but the weight."""
-        check_options(trainable, quantize)
+        check_options(trainable, quantize, levels)
         super().__init__()
         self.out_features, self.in_features = shape
         self.trainable, self.quantized = trainable, quantize
         self._dtype = dtype
+        self._levels, self._scale_type = levels, _low_bits.scale_type(dtype) if levels.bits else None
         self._is_transposed = False  # Whether `.weight` is [in, out], as it was in the Conv1D that this replaces.
         self._is_tiled = False  # Whether the weight's transpose is 2:4 too.
         if bias is not None and bias.shape != (self.out_features,):
@@ -158,7 +188,7 @@ class SparseLinear(nn.Module):
         )
         self.register_buffer("weight_scale", None)
 
-    def _checked_scale(self, scale: Tensor | None, values: Tensor) -> Tensor | None:
+    def _checked_scale(self, scale: Tensor | None, values: Tensor | spmul.Sparse24) -> Tensor | None:
         if (scale is None) != (self.quantized is None):
             needs = "takes no" if self.quantized is None else "needs a"
             raise ArgumentError(f"a weight of type {values.dtype} {needs} weight_scale")
@@ -173,7 +203,7 @@ class SparseLinear(nn.Module):
     def _pack(self, weight: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Checks the pattern. An 8-bit weight comes with its scale; any other is converted to this layer's type."""
         if self.quantized is None:
-            return _ops.checked_pack(weight.to(self._dtype)), None
+            return _ops.checked_pack(weight.to(self._weight_type()), self._levels), None
         if scale is None:
             _ops.require_pruned(weight)  # Rounding might hide a small third value.
             weight, scale = _ops.quantize_rows(weight, self.quantized)
@@ -199,6 +229,26 @@ class SparseLinear(nn.Module):
             self.weight_scale.copy_(scale)
         self._is_tiled = _ops.is_tiled(weight)
 
+    def _take_levels(self, weight: spmul.Sparse24, *, assign: bool) -> None:
+        """As `_adopt` or `_store`, for a weight that is quantized already."""
+        if weight._quantization != self._levels:
+            raise DTypeError(f"it has {weight._quantization}, but the layer was made with {self._levels}")
+        if weight._is_transposed:
+            raise ArgumentError("the weight is a transposed view, so its scales do not run along the layer's inputs")
+        if weight.shape != (self.out_features, self.in_features):
+            raise ArgumentError(f"it is {weight.shape}; expected ({self.out_features}, {self.in_features})")
+        if assign:
+            self._scale_type = _low_bits.scale_type(self._dtype, weight.dtype)
+        weight = _low_bits.converted(weight, self._weight_type())
+        if assign:
+            self.register_buffer("_packed", weight._buffer.clone(), persistent=False)
+        else:
+            self._packed.copy_(weight._buffer)
+        self._is_tiled = _ops.is_tiled(weight.to_dense())
+
+    def _weight_type(self) -> torch.dtype:
+        return self.quantized or self._scale_type or self._dtype
+
     def _oriented(self, weight: Tensor) -> Tensor:
         return weight.T if self._is_transposed else weight
 
@@ -217,7 +267,7 @@ class SparseLinear(nn.Module):
         """The dense [out, in] weight, still in 8 bits if the layer is quantized."""
         if self.trainable:
             return self._masked().detach()
-        return _ops.expand(self._packed, self.out_features, self.in_features, self.quantized or self._dtype)
+        return _ops.expand(self._packed, self.out_features, self.in_features, self._weight_type(), *self._levels)
 
     def _device(self) -> torch.device:
         return (self.mask if self.trainable else self._packed).device
@@ -225,11 +275,20 @@ class SparseLinear(nn.Module):
     def _as_sparse24(self) -> spmul.Sparse24:
         if self.trainable:
             return spmul.compress(self._stored())
-        return spmul.Sparse24._wrap(self._packed, (self.out_features, self.in_features), self.quantized or self._dtype)
+        shape = (self.out_features, self.in_features)
+        return spmul.Sparse24._wrap(self._packed, shape, self._weight_type(), quantization=self._levels)
 
     def to_dense(self) -> Tensor:
         """A dense [out, in] copy of the weight, in the layer's floating-point type."""
         return _ops.dequantize(self._stored(), self.weight_scale, self._dtype).contiguous()
+
+    @property
+    def bits(self) -> int | None:
+        return self._levels.bits or None
+
+    @property
+    def group_size(self) -> int | None:
+        return self._levels.group_size or None
 
     @property
     def weight(self) -> Tensor:
@@ -251,9 +310,10 @@ class SparseLinear(nn.Module):
                 buffers["_packed"],
                 self.out_features,
                 self.in_features,
-                self.quantized or self._dtype,
+                self._weight_type(),
                 bias,
                 buffers["weight_scale"],
+                *self._levels,
             )
         return self._multiply(input, bias)
 
@@ -269,11 +329,19 @@ class SparseLinear(nn.Module):
         if self.trainable:
             weight = self._masked()
             return _ops.pruned_linear(x, weight if autocast is None else weight.to(autocast), bias, self._is_tiled)
-        packed, dtype = self._packed, self.quantized or self._dtype
-        if self.quantized is None and autocast not in (None, dtype):
+        packed, dtype = self._packed, self._weight_type()
+        if self.quantized is None and not self.bits and autocast not in (None, dtype):
             packed, dtype = _ops.pack(self._stored().to(x.dtype)), x.dtype
         return _ops.linear(
-            x, packed, self.out_features, self.in_features, dtype, bias, self.weight_scale, self._is_tiled
+            x,
+            packed,
+            self.out_features,
+            self.in_features,
+            dtype,
+            bias,
+            self.weight_scale,
+            self._is_tiled,
+            *self._levels,
         )
 
     @torch.no_grad()
@@ -301,13 +369,20 @@ class SparseLinear(nn.Module):
 
     def extra_repr(self) -> str:
         text = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        if self.bits:
+            return f"{text}, {self._levels}"
         return text + (", trainable=True" if self.trainable else f", quantize={self.quantized}" * bool(self.quantized))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLinear":
         held = self.weight if self.trainable else self._packed
         dtype = _check_float(fn(held.new_empty(0, dtype=held.dtype if self.trainable else self._dtype)).dtype)
         own: dict[str, Tensor] = {}
-        if not self.trainable:
+        scale_type = _low_bits.scale_type(dtype, self._scale_type) if self.bits else None
+        if scale_type is not None:
+            own["_packed"] = _moved(
+                held if held.is_meta else _low_bits.converted(self._as_sparse24(), scale_type)._buffer, fn
+            )
+        elif not self.trainable:
             # Packing before the move keeps the dense temporary where the weight already fitted.
             needs_cast = self.quantized is None and dtype != self._dtype
             own["_packed"] = _moved(_ops.pack(self._stored().to(dtype)) if needs_cast else held, fn)
@@ -318,14 +393,22 @@ class SparseLinear(nn.Module):
             super()._apply(fn, recurse)
         finally:
             self._buffers.update(own)
-            self._dtype = dtype
+            self._dtype, self._scale_type = dtype, scale_type
         return self
+
+    def _weight_state(self, prefix: str) -> dict[str, Tensor]:
+        if not self.bits:
+            return _state.bitmask_form(self._stored(), prefix)
+        if self._packed.is_meta:
+            shape = (self.out_features, self.in_features)
+            return _low_bits.meta_state(shape, self._weight_type(), self._levels, prefix)
+        return _low_bits.state_of(self._as_sparse24(), prefix)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._clear_pruned()
         wants_packed = isinstance(destination, _state.PackedState)
         if not self.trainable and not wants_packed:
-            destination.update(_state.bitmask_form(self._stored(), prefix))
+            destination.update(self._weight_state(prefix))
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if wants_packed:
             destination.pop(prefix + "mask", None)
@@ -352,7 +435,7 @@ class SparseLinear(nn.Module):
         missing_keys.extend(key for key in missing if key not in weight_keys)
         unexpected_keys.extend(unexpected)
         if not given:
-            missing_keys.append(prefix + ("weight" if self.trainable else "compressed"))
+            missing_keys.append(prefix + ("weight" if self.trainable else "levels" if self.bits else "compressed"))
             return
         try:
             with torch.no_grad():
@@ -361,6 +444,9 @@ class SparseLinear(nn.Module):
             error_msgs.append(f"while loading the weight of '{prefix.rstrip('.') or 'the layer'}': {error}")
 
     def _load_weight(self, state: Mapping[str, Any], prefix: str, *, assign: bool) -> None:
+        if (quantized := _low_bits.find_weight(state, prefix)) is not None:
+            self._take_levels(quantized.to(quantized.device, framework="torch"), assign=assign)
+            return
         weight, kept = _state.read_weight(state, prefix, None if assign else self._device(), self._is_transposed)
         if weight.shape != (self.out_features, self.in_features):
             raise ArgumentError(f"it is {tuple(weight.shape)}; expected ({self.out_features}, {self.in_features})")
@@ -373,6 +459,7 @@ class SparseLinear(nn.Module):
         if assign and self.quantized is None:
             _ops.require_pruned(weight)
             self._dtype = _check_float(weight.dtype)
+            self._scale_type = _low_bits.scale_type(weight.dtype) if self.bits else None
         if assign:
             self._adopt(weight, scale)
         elif self.trainable:
@@ -386,12 +473,14 @@ class SparseLinear(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the bitmask form, since the packed bytes may change between releases."""
         state: dict[str, Any] = super().__getstate__()
+        state["_levels"] = tuple(self._levels)  # Its class is private.
         if not self.trainable and not self._packed.is_meta:
             state["_buffers"] = {**self._buffers, "_packed": self._as_sparse24()}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._levels = Quantization(*self._levels)
         if isinstance(weight := state["_buffers"].get("_packed"), spmul.Sparse24):
             self._buffers["_packed"] = weight._buffer
 

@@ -108,8 +108,9 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
             continue
         old: Any = layers[layer_name]
         quantized = saved[name].dtype if saved[name].dtype.itemsize == 1 else None
-        if not isinstance(old, SparseLinear) or old.quantized != quantized:
-            swaps[layer_name] = _layer_from(saved, name, None if is_empty and quantized is None else old.weight.dtype)
+        if not isinstance(old, SparseLinear) or (old.quantized, old._levels) != (quantized, saved[name]._quantization):
+            has_own_type = is_empty and quantized is None and not saved[name].bits
+            swaps[layer_name] = _layer_from(saved, name, None if has_own_type else old.weight.dtype)
 
     for names in _names_by_tensor(state):
         own, value = state[names[0]], next((saved[name] for name in names if name in saved), None)

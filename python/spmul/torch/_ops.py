@@ -15,6 +15,7 @@ import spmul
 from spmul import _native, _weights
 from spmul._bitmask import WEIGHT_TYPES
 from spmul._errors import ArgumentError, DTypeError
+from spmul._levels import PLAIN, Quantization
 from spmul._settings import settings
 
 _TYPES = {getattr(torch, element.name): int(element) for element in WEIGHT_TYPES}
@@ -33,10 +34,9 @@ def _define(schema: str, run: Callable[..., Tensor], describe: Callable[..., Ten
     return operator
 
 
-def _empty_packed(weight: Tensor) -> Tensor:
-    return weight.new_empty(
-        _weights.packed_bytes([int(size) for size in weight.shape], weight.dtype), dtype=torch.uint8
-    )
+def _empty_packed(weight: Tensor, quantization: Quantization = PLAIN) -> Tensor:
+    size = _weights.packed_bytes([int(size) for size in weight.shape], weight.dtype, "2:4", quantization)
+    return weight.new_empty(size, dtype=torch.uint8)
 
 
 def _pack(weight: Tensor) -> Tensor:
@@ -44,20 +44,26 @@ def _pack(weight: Tensor) -> Tensor:
     return _weights.pack(weight, "2:4", checks=False)._buffer  # type: ignore[no-any-return]
 
 
-def _expand(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
-    return _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR).to_dense()  # type: ignore[no-any-return]
+def _expand(packed: Tensor, rows: int, cols: int, dtype: torch.dtype, bits: int = 0, group_size: int = 0) -> Tensor:
+    dense: Tensor = _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR, bits, group_size).to_dense()
+    return dense
 
 
 pack = _define("pack(Tensor weight) -> Tensor", _pack, _empty_packed)
 expand = _define(
-    "expand(Tensor packed, SymInt rows, SymInt cols, ScalarType dtype) -> Tensor",
+    "expand(Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, int bits=0, int group_size=0) -> Tensor",
     _expand,
-    lambda packed, rows, cols, dtype: packed.new_empty((rows, cols), dtype=dtype),
+    lambda packed, rows, cols, dtype, *rest: packed.new_empty((rows, cols), dtype=dtype),
 )
 
 
-def checked_pack(weight: Tensor) -> Tensor:
-    return _empty_packed(weight) if weight.is_meta else spmul.compress(weight)._buffer
+def checked_pack(weight: Tensor, quantization: Quantization = PLAIN) -> Tensor:
+    if weight.is_meta:
+        return _empty_packed(weight, quantization)
+    bits, group_size = quantization
+    packed = spmul.quantize(weight, bits=bits, group_size=group_size or None) if bits else spmul.compress(weight)
+    buffer: Tensor = packed._buffer
+    return buffer
 
 
 def require_pruned(weight: Tensor) -> None:
@@ -77,14 +83,25 @@ def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight if scale is None else (weight.float() * scale).to(dtype)
+    return (weight if scale is None else weight.float() * scale).to(dtype)
 
 
 def multiply(
-    x: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype, bias: Tensor | None, scale: Tensor | None
+    x: Tensor,
+    packed: Tensor,
+    rows: int,
+    cols: int,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    bits: int = 0,
+    group_size: int = 0,
 ) -> Tensor:
     """x @ weight.T + bias. With a `scale` the weight has 8 bits, and `x` is converted to them first."""
-    weight = _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR)
+    weight = _native.Weight(packed, _TYPES[dtype], (rows, cols), _TWO_OF_FOUR, bits, group_size)
+    if bits and x.dtype != dtype and x.is_floating_point():
+        wide: Tensor = _native.linear(x.to(dtype), weight, _SETTINGS[torch.float32], bias, None, None, None)
+        return wide.to(x.dtype)
     tokens, token_scale = (x, None) if scale is None else _native.quantize_rows(x, _TYPES[dtype])
     out_dtype = dtype if scale is None else x.dtype
     y: Tensor = _native.linear(tokens, weight, _SETTINGS[out_dtype], bias, scale, token_scale, None)
@@ -104,12 +121,17 @@ def _empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tenso
     return x.new_empty((*x.shape[:-1], rows))
 
 
+def _empty_linear(x: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.dtype, *rest: Any) -> Tensor:
+    has_levels = any(rest[3:4])
+    return _empty_product(x, rows, cols, x.dtype if has_levels else dtype)
+
+
 # `is_tiled` says that the weight's transpose is 2:4 too. Only the backward pass reads it.
 linear = _define(
     "linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias, Tensor? scale,"
-    " bool is_tiled) -> Tensor",
-    lambda *arguments: multiply(*arguments[:-1]),
-    lambda x, packed, rows, cols, dtype, *rest: _empty_product(x, rows, cols, dtype),
+    " bool is_tiled, int bits=0, int group_size=0) -> Tensor",
+    lambda *arguments: multiply(*arguments[:7], *arguments[8:]),
+    _empty_linear,
 )
 # The same product from a dense weight that is known to be 2:4, and that may need a gradient.
 pruned_linear = _define(
@@ -131,8 +153,8 @@ def _input_gradient(dy: Tensor, weight: Tensor, is_tiled: bool) -> Tensor:
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, packed, rows, cols, dtype, _, scale, ctx.is_tiled = inputs
-    ctx.layout = rows, cols, dtype
+    _, packed, rows, cols, dtype, _, scale, ctx.is_tiled, bits, group_size = inputs
+    ctx.layout = rows, cols, dtype, bits, group_size
     ctx.save_for_backward(packed, scale)
 
 
@@ -142,7 +164,8 @@ def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx = None
     if ctx.needs_input_grad[0]:
         dx = _input_gradient(dy, dequantize(expand(packed, *ctx.layout), scale, dy.dtype), ctx.is_tiled)
-    return dx, None, None, None, None, _as_tokens(dy).sum(0) if ctx.needs_input_grad[5] else None, None, None
+    db = _as_tokens(dy).sum(0) if ctx.needs_input_grad[5] else None
+    return dx, None, None, None, None, db, None, None, None, None
 
 
 def _save_pruned_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from spmul._errors import ArgumentError, PatternError
+from spmul._levels import PLAIN, Quantization
 from spmul.torch import _sources
-from spmul.torch._layer import SparseLinear, check_options
+from spmul.torch._layer import SparseLinear, check_options, quantization_of
 
 _ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
 
@@ -160,11 +161,16 @@ def _pruning_error(weight: Tensor, pruned: Tensor) -> float:
 
 
 def _convert(
-    layers: Layers, name: str, prune: str | None, trainable: bool, quantize: torch.dtype | None
+    layers: Layers, name: str, prune: str | None, trainable: bool, quantize: torch.dtype | None, levels: Quantization
 ) -> LayerReport:
     old = layers[name]
     reason = layers.obstacle(name)
-    if isinstance(old, SparseLinear) and old.trainable == trainable and quantize in (None, old.quantized):
+    if (
+        isinstance(old, SparseLinear)
+        and old.trainable == trainable
+        and quantize in (None, old.quantized)
+        and levels in (PLAIN, old._levels)
+    ):
         reason = "it is a SparseLinear already"
     if reason is None and (weight := _sources.weight_of(old)).is_meta:
         reason = "its weight is on the meta device, and has no values"
@@ -175,7 +181,7 @@ def _convert(
 
     pruned = _sources.pruned(weight, prune)
     try:
-        new = SparseLinear._like(old, pruned, trainable=trainable, quantize=quantize)
+        new = SparseLinear._like(old, pruned, trainable=trainable, quantize=quantize, levels=levels)
     except PatternError as error:
         reason = f"it is not 2:4 (first at row {error.row}, column {error.column}), and prune was not given"
         return LayerReport(name=name, converted=False, reason=reason)
@@ -193,6 +199,8 @@ def sparsify(
     *,
     trainable: bool = False,
     quantize: torch.dtype | None = None,
+    bits: int | None = None,
+    group_size: int | None = 128,
 ) -> Report:
     """Swaps the model's 2:4 `nn.Linear` and `Conv1D` layers for `SparseLinear`, in place and one at a time.
 
@@ -203,14 +211,17 @@ def sparsify(
             has in full is taken for the end of names, as "q_proj" is.
         trainable: Whether the kept weights can be trained. A later call without it packs them again.
         quantize: `torch.int8`, `torch.float8_e4m3fn` or `torch.float8_e5m2`, for 8-bit weights and inputs.
+        bits: 4 or 8 quantizes the weights alone, as `spmul.quantize` does.
+        group_size: With `bits`, the inputs that share a scale, or None for a whole row.
     """
     method = _sources.prune_method(prune)
-    check_options(trainable, quantize)
+    levels = quantization_of(bits, group_size)
+    check_options(trainable, quantize, levels)
     layers = Layers(model)
     skipped = _skipped_names(model, skip)
     return Report(
         tuple(
-            _convert(layers, name, method, trainable, quantize)
+            _convert(layers, name, method, trainable, quantize, levels)
             if skipped.isdisjoint(aliases)
             else LayerReport(name=name, converted=False, reason="skip names it")
             for name, aliases in layers.aliases.items()

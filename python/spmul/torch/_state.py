@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import spmul
-from spmul import _bitmask
+from spmul import _bitmask, _levels
 from spmul._errors import ArgumentError, DTypeError
 
-WEIGHT_KEYS = (*_bitmask.PARTS, "weight", "mask", "weight_scale")
+WEIGHT_KEYS = (*_bitmask.PARTS, *_levels.PARTS, "weight", "mask", "weight_scale")
 
 
 class PackedState(OrderedDict[str, Any]):
