@@ -103,8 +103,7 @@ def quantize(weight: Tensor, inputs: Inputs) -> Tensor:
     columns = _columns(weight)
     for panel, kept in zip(_panels(columns, inputs), (columns != 0).split(_PANEL), strict=True):
         largest, anchor = (panel.columns * kept).abs().max(0)
-        mantissa, exponent = torch.frexp(largest / _TOP_LEVEL)
-        scale = torch.ldexp((mantissa * 2**_SCALE_BITS).round(), exponent - _SCALE_BITS)
+        scale = _shortened(largest / _TOP_LEVEL)
         is_used = scale >= _SMALLEST_SCALE
         scale.clamp_(min=_SMALLEST_SCALE)
         for index, keep in enumerate(kept & is_used):
@@ -112,6 +111,12 @@ def quantize(weight: Tensor, inputs: Inputs) -> Tensor:
             levels = torch.where(anchor == index, torch.full_like(levels, _TOP_LEVEL).copysign(levels), levels)
             panel.fix(index, levels * scale * keep)
     return columns.T
+
+
+def _shortened(scale: Tensor) -> Tensor:
+    """Rounds positive fp32 values, which have 24 significant bits, to `_SCALE_BITS`."""
+    unit = 1 << (24 - _SCALE_BITS)
+    return ((scale.view(torch.int32) + unit // 2) & -unit).view(torch.float32)
 
 
 def admm(weight: Tensor, inputs: Inputs, *, has_bias: bool) -> Tensor:
