@@ -106,6 +106,7 @@ def test_function_transforms(trainable):
     layer = SparseLinear.from_dense(dense, trainable=trainable)
     assert_same(torch.vmap(layer)(x), dense(x))
     assert_same(torch.func.jacrev(layer)(x[0]), dense.weight)
+    assert_same(torch.autograd.functional.jacobian(layer, x[0], vectorize=True), dense.weight)
     assert_same(torch.func.jvp(layer, (x,), (x,)), torch.func.jvp(dense, (x,), (x,)))
 
 

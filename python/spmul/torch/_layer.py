@@ -303,7 +303,7 @@ class SparseLinear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ costs as much as the rest of this path, so the dictionaries are read directly.
         bias = self._parameters["bias"]
-        if not self.trainable and _ops.needs_no_operator(input, bias):
+        if not self.trainable and _ops.is_plain_call(input, bias):
             buffers: dict[str, Any] = self._buffers
             return _ops.multiply(
                 input,

@@ -1,7 +1,7 @@
 """The operators in `torch.ops.spmul`, through which autograd, `torch.compile` and `torch.export` see the kernels.
 
 A packed weight travels as a uint8 tensor with its sizes and type. `Library.define` costs a tenth of what `custom_op`
-does at each call, and the usual eager call skips even that: see `needs_no_operator`.
+does at each call, and eager calls skip even that.
 """
 
 from collections.abc import Callable
@@ -108,6 +108,10 @@ def multiply(
     return y
 
 
+def _multiply_packed(*arguments: Any) -> Tensor:
+    return multiply(*arguments[:7], *arguments[8:])
+
+
 def _multiply_pruned(x: Tensor, weight: Tensor, bias: Tensor | None, is_tiled: bool) -> Tensor:
     rows, cols = weight.shape
     return multiply(x, _pack(weight), rows, cols, weight.dtype, bias, None)
@@ -127,14 +131,14 @@ def _empty_linear(x: Tensor, packed: Tensor, rows: int, cols: int, dtype: torch.
 
 
 # `is_tiled` says that the weight's transpose is 2:4 too. Only the backward pass reads it.
-linear = _define(
+_linear = _define(
     "linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias, Tensor? scale,"
     " bool is_tiled, int bits=0, int group_size=0) -> Tensor",
-    lambda *arguments: multiply(*arguments[:7], *arguments[8:]),
+    _multiply_packed,
     _empty_linear,
 )
 # The same product from a dense weight that is known to be 2:4, and that may need a gradient.
-pruned_linear = _define(
+_pruned_linear = _define(
     "pruned_linear(Tensor x, Tensor weight, Tensor? bias, bool is_tiled) -> Tensor",
     _multiply_pruned,
     lambda x, weight, bias, is_tiled: _empty_product(x, weight.shape[0], weight.shape[1], weight.dtype),
@@ -146,7 +150,8 @@ def _as_tokens(tensor: Tensor) -> Tensor:
 
 
 def _input_gradient(dy: Tensor, weight: Tensor, is_tiled: bool) -> Tensor:
-    if not is_tiled:
+    is_batched = is_transformed() or torch._C._functorch.is_legacy_batchedtensor(dy)  # It then has no memory to read.
+    if is_batched or not is_tiled:
         return dy @ weight
     # The gradient of a sum has strides of zero, which the fast kernels cannot address.
     return pruned_linear(dy.contiguous(), weight.T, None, True)
@@ -184,10 +189,30 @@ def _pruned_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-torch.library.register_autograd("spmul::linear", _linear_backward, setup_context=_save_linear, lib=_library)
-torch.library.register_autograd(
-    "spmul::pruned_linear", _pruned_linear_backward, setup_context=_save_pruned_linear, lib=_library
-)
+def _differentiable(
+    operator: Any, run: Callable[..., Tensor], save: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Tensor]:
+    """Gives an operator its gradient. Eager calls get the same through a Function, which spares them the dispatcher."""
+    torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_library)
+
+    class SparseProduct(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Tensor:
+            output = run(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        backward = staticmethod(differentiate)
+
+    def call(x: Tensor, *rest: Any) -> Tensor:
+        y: Tensor = operator(x, *rest) if _needs_operator(x) else SparseProduct.apply(x, *rest)
+        return y
+
+    return call
+
+
+linear = _differentiable(_linear, _multiply_packed, _save_linear, _linear_backward)
+pruned_linear = _differentiable(_pruned_linear, _multiply_pruned, _save_pruned_linear, _pruned_linear_backward)
 
 
 def is_tracing() -> bool:
@@ -199,15 +224,17 @@ def is_tracing() -> bool:
     )
 
 
-def needs_no_operator(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether calling `multiply` is all that the operator would do, so that the dispatcher's time can be saved."""
+def _needs_operator(x: Tensor) -> bool:
+    return is_tracing() or type(x) is not Tensor or x.is_meta
+
+
+def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether `multiply` is all that a layer's call comes to."""
     return not (
-        is_tracing()
-        or type(x) is not Tensor
+        _needs_operator(x)
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or torch._C._is_any_autocast_enabled()
         or is_transformed()
-        or x.is_meta
         or x.is_nested
     )
 
