@@ -4,6 +4,7 @@ A packed weight travels as a uint8 tensor with its sizes and type. `Library.defi
 does at each call, and eager calls skip even that.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -146,7 +147,7 @@ _pruned_linear = _define(
 
 
 def _as_tokens(tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(0).flatten(0, -2)
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _input_gradient(dy: Tensor, weight: Tensor, is_tiled: bool) -> Tensor:
