@@ -39,9 +39,11 @@ std::shared_ptr<std::byte> random_elements(Type type, std::int64_t count) {
   return memory;
 }
 
-Type type_named(const std::string& name) {
+PackedLayout layout_named(const std::string& name, std::int64_t features, std::int64_t k) {
+  if (name == "int4") return {Type::bf16, Pattern::two_of_four, features, k, 4, 128};
   for (const Type type : {Type::fp16, Type::bf16, Type::fp32, Type::int8, Type::fp8_e4m3, Type::fp8_e5m2}) {
-    if (concat(type) == name) return type;
+    if (concat(type) == name)
+      return {type, type == Type::fp32 ? Pattern::one_of_two : Pattern::two_of_four, features, k};
   }
   fail(Status::argument, "there is no type ", name);
 }
@@ -53,11 +55,12 @@ Kernel kernel_named(const std::string& name) {
   return static_cast<Kernel>(found - names.begin());
 }
 
-void time_product(Type type, std::int64_t features, std::int64_t k, std::int64_t tokens, Kernel kernel,
+void time_product(const std::string& name, std::int64_t features, std::int64_t k, std::int64_t tokens, Kernel kernel,
                   std::size_t count) {
   const Queue queue{gpu(resolve_device(SPMUL_CURRENT_DEVICE))};
   const Hardware& hardware = hardware_of(queue.device.index);
-  const PackedLayout layout{type, type == Type::fp32 ? Pattern::one_of_two : Pattern::two_of_four, features, k};
+  const PackedLayout layout = layout_named(name, features, k);
+  const Type type = layout.type;
   const Type out_type = size_of(type) == 1 ? Type::bf16 : type;
   const auto dense = random_elements(type, features * k), x = random_elements(type, tokens * k);
   const auto packed = allocate(layout.bytes()), out = allocate(tokens * features * size_of(out_type));
@@ -72,33 +75,13 @@ void time_product(Type type, std::int64_t features, std::int64_t k, std::int64_t
 
   std::vector<Candidate> candidates = rank_configs(Problem::of(product, kernel), hardware);
   candidates.resize(std::min(candidates.size(), count));
-  std::vector<float> times = time_candidates(queue, product, candidates, hardware, 1, 300);
-  if (const char* top = getenv("TOP")) {  // EXPERIMENT
-    for (std::size_t i = 0; i < times.size(); ++i) {
-      const Config& c = candidates[i].config;
-      printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,1\n", concat(type).c_str(), features, k, tokens,
-             (int)c.family, c.tile_features, c.tile_tokens, c.split, c.stages, c.cluster_features, c.cluster_tokens,
-             c.variant, candidates[i].microseconds, times[i]);
-      candidates[i].microseconds = times[i];
-    }
-    std::ranges::sort(candidates, {}, &Candidate::microseconds);
-    candidates.resize(std::min<std::size_t>(candidates.size(), atoi(top)));
-    std::istringstream list(getenv("VARIANTS") ? getenv("VARIANTS") : "");
-    const auto base = candidates;
-    for (int v; list >> v;)
-      for (Candidate c : base) {
-        c.config.variant |= v;
-        candidates.push_back(c);
-      }
-    times = time_candidates(queue, product, candidates, hardware, getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 1,
-                            atof(getenv("ROUND")));
-  }
+  const std::vector<float> times = time_candidates(queue, product, candidates, hardware, 1, 200);
   for (std::size_t i = 0; i < times.size(); ++i) {
     const Config& c = candidates[i].config;
-    std::cout << type << ',' << features << ',' << k << ',' << tokens << ',' << static_cast<int>(c.family) << ','
+    std::cout << name << ',' << features << ',' << k << ',' << tokens << ',' << static_cast<int>(c.family) << ','
               << c.tile_features << ',' << c.tile_tokens << ',' << c.split << ',' << c.stages << ','
-              << c.cluster_features << ',' << c.cluster_tokens << ',' << c.variant << ',' << candidates[i].microseconds
-              << ',' << times[i] << ",2\n";
+              << c.cluster_features << ',' << c.cluster_tokens << ',' << candidates[i].microseconds << ',' << times[i]
+              << '\n';
   }
   std::cout.flush();
 }
@@ -107,17 +90,13 @@ void time_product(Type type, std::int64_t features, std::int64_t k, std::int64_t
 
 int main() {
   std::cout << "type,features,k,tokens,family,tile_features,tile_tokens,split,stages,cluster_features,cluster_tokens,"
-               "variant,estimate,microseconds,pass\n";
+               "estimate,microseconds\n";
   std::string type, kernel;
   std::int64_t features = 0, k = 0, tokens = 0;
   std::size_t count = 0;
   try {
-    const Hardware& h = hardware_of(resolve_device(0));  // EXPERIMENT
-    for (int c : h.resident_clusters) std::cerr << c << ' ';
-    std::cerr << h.name << ' ' << h.l2_bytes << ' ' << h.memory_bytes_per_microsecond << ' ' << h.shared_bytes_per_block
-              << ' ' << h.shared_bytes_per_multiprocessor << '\n';
     while (std::cin >> type >> features >> k >> tokens >> kernel >> count) {
-      time_product(type_named(type), features, k, tokens, kernel_named(kernel), count);
+      time_product(type, features, k, tokens, kernel_named(kernel), count);
     }
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

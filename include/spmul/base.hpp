@@ -53,26 +53,10 @@ enum class Type : spmul_type {
 
 /// 0 for a value that names no type.
 constexpr int size_of(Type type) noexcept {
-  switch (type) {
-    case Type::boolean:
-    case Type::int8:
-    case Type::uint8:
-    case Type::fp8_e4m3:
-    case Type::fp8_e5m2: return 1;
-    case Type::int16:
-    case Type::uint16:
-    case Type::fp16:
-    case Type::bf16: return 2;
-    case Type::int32:
-    case Type::uint32:
-    case Type::fp32: return 4;
-    case Type::int64:
-    case Type::uint64:
-    case Type::fp64:
-    case Type::complex64: return 8;
-    case Type::complex128: return 16;
-  }
-  return 0;
+  // An octal digit for each type's log2 size, the first type last. In a kernel, a switch would cost an indirect branch.
+  constexpr std::uint64_t log_sizes = 0'433'21100'3210'3210'0;
+  const auto index = static_cast<std::uint32_t>(type) - SPMUL_BOOL;
+  return index <= SPMUL_COMPLEX128 - SPMUL_BOOL ? 1 << (log_sizes >> 3 * index & 7) : 0;
 }
 
 using Device = spmul_device;

@@ -27,6 +27,15 @@ constexpr decltype(auto) visit_weight_type(Type type, Function&& function) {
   }
 }
 
+/// The inverse of visit_weight_type.
+template <class T>
+inline constexpr Type weight_type_of = std::is_same_v<T, std::int8_t> ? Type::int8
+                                       : std::is_same_v<T, Fp8E4M3>   ? Type::fp8_e4m3
+                                       : std::is_same_v<T, Fp8E5M2>   ? Type::fp8_e5m2
+                                       : std::is_same_v<T, Fp16>      ? Type::fp16
+                                       : std::is_same_v<T, Bf16>      ? Type::bf16
+                                                                      : Type::fp32;
+
 /// The unsigned integer as wide as T.
 template <class T>
 using BitsOf =

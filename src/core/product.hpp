@@ -32,7 +32,6 @@ struct Config {
   std::int32_t stages = 0;
   /// A cluster's tiles along each axis, which fetch what they have in common once.
   std::int32_t cluster_features = 1, cluster_tokens = 1;
-  std::int32_t variant = 0;
 
   [[nodiscard]] constexpr int cluster_size() const { return cluster_features * cluster_tokens * split; }
   bool operator==(const Config&) const = default;

@@ -24,6 +24,25 @@ __device__ __forceinline__ std::uint16_t load_shared_half(SharedAddress address)
   return half;
 }
 
+__device__ __forceinline__ uint2 load_shared_pair(SharedAddress address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
+__device__ __forceinline__ uint4 load_shared_vector(SharedAddress address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared(SharedAddress address, std::uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 /// Four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -44,25 +63,22 @@ __device__ __forceinline__ void store_matrices_transposed(SharedAddress row, con
                : "memory");
 }
 
-/// Reads `bytes` of the 16, and fills the rest with zeros.
-__device__ __forceinline__ void copy_async_16(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+/// Copies 16 bytes. Fetching 256 at a time from memory lets short runs of a row stream at full speed.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-__device__ __forceinline__ void copy_async_4(SharedAddress to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+/// Reads `bytes` of the 16, and fills the rest with zeros.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/// Waits until at most `pending` groups are in flight. The instruction takes a constant, hence the ladder.
-template <int Most>
-__device__ __forceinline__ void wait_for_copies(int pending) {
-  if (Most == 0 || pending >= Most) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Most) : "memory");
-  } else if constexpr (Most > 0) {
-    wait_for_copies<Most - 1>(pending);
-  }
+/// Waits until at most `Pending` groups are in flight.
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {

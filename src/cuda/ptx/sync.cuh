@@ -1,26 +1,11 @@
-// Hopper's barriers, clusters and warp roles.
+// Hopper's barriers and warp roles.
 #pragma once
 
 #include <cuda/ptx>
 
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/cluster.cuh"
 
 namespace spmul::ptx {
-
-/// The same address in another block of the cluster.
-__device__ __forceinline__ SharedAddress in_block(SharedAddress address, int rank) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-__device__ __forceinline__ uint4 load_from_cluster(SharedAddress address) {
-  uint4 v;
-  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(address)
-               : "memory");
-  return v;
-}
 
 /// An mbarrier in shared memory.
 class Barrier {
@@ -34,12 +19,12 @@ class Barrier {
 
   /// Without the cluster-wide release of cuda::ptx's form, a full fence that a consumer has no writes to justify.
   __device__ __forceinline__ void arrive_in_block(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address(), rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address())) : "memory");
   }
 
   /// Returns once the phase with this parity is over. On a new barrier, parity 1 is.
   __device__ __forceinline__ void wait(std::uint32_t parity) {
-    for (int tries = 0; tries < (1 << 16) && !::cuda::ptx::mbarrier_try_wait_parity(&state_, parity); ++tries) {
+    while (!::cuda::ptx::mbarrier_try_wait_parity(&state_, parity)) {
     }
   }
 
@@ -56,12 +41,6 @@ __device__ __forceinline__ void fence_barrier_init() {
 
 /// Orders this thread's writes to shared memory before TMA's reads.
 __device__ __forceinline__ void fence_for_tma() { ::cuda::ptx::fence_proxy_async(::cuda::ptx::space_shared); }
-
-__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
-__device__ __forceinline__ void cluster_arrive_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 /// A barrier for some of the block's warps. Id 0 is __syncthreads.
 template <int Threads>

@@ -132,4 +132,18 @@ __device__ __forceinline__ void sparse_wgmma(std::uint64_t a, std::uint64_t b, s
       "C"(detail::Spelled<detail::Tail<Element, TransposeB>>::text));
 }
 
+/// The same for a 16-bit A in registers, laid out as for mma.sp. They may not change until the instruction retires.
+template <Type Element, int N, int First, int Selector>
+__device__ __forceinline__ void sparse_wgmma(const std::uint32_t (&a)[4], std::uint64_t b, std::uint32_t metadata,
+                                             bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %6, 0; wgmma.mma_async.sp.sync.aligned.%7, {%0, %1, %2, %3}, %4, %5, %8, p, 1, "
+      "1, 0; }" ::"r"(a[0]),
+      "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata), "r"(static_cast<int>(accumulate)),
+      "C"(detail::Spelled<detail::Head<Element, N, First>>::text), "n"(Selector));
+}
+
+/// Keeps the compiler from computing an operand after the fence that precedes its instruction.
+__device__ __forceinline__ void settle(std::uint32_t& operand) { asm volatile("" : "+r"(operand)); }
+
 }  // namespace spmul::ptx

@@ -12,31 +12,32 @@ bool is_between(int value, int least, int most) { return least <= value && value
 
 bool can_run_on_hopper(const Config& config, const Problem& problem, const Hardware& hardware) {
   const bool is_narrow = config.family == Family::narrow;
-  const HopperTile* tile = is_narrow ? find_tile(narrow_tiles, config) : find_tile(wide_tiles, config);
+  const HopperTile* tile =
+      is_narrow ? find_tile(narrow_tiles, config, problem.format) : find_tile(wide_tiles, config, problem.format);
   if (tile == nullptr || !hardware.is_hopper() || problem.input == Problem::Input::irregular) return false;
   if (problem.input == Problem::Input::tokens_contiguous && !tile->can_transpose()) return false;
   if (problem.promotes && !tile->can_promote()) return false;
-  if (!is_between(config.stages, 2, HopperTile::most_stages) || !is_between(config.cluster_features, 1, 2) ||
-      !is_between(config.cluster_tokens, 1, 2) || !is_between(config.split, 1, is_narrow ? Card::max_cluster : 1)) {
+  if (!is_between(config.stages, 2, HopperTile::most_stages) || !is_between(config.cluster_features, 1, 4) ||
+      config.cluster_features == 3 || !is_between(config.cluster_tokens, 1, 2) ||
+      !is_between(config.split, 1, is_narrow ? Card::max_cluster : 1)) {
     return false;
   }
   const int cluster = config.cluster_size();
   if (cluster > Card::max_cluster || hardware.resident_clusters.at(cluster) == 0) return false;
   // Each block's share of x must be whole repeats of the swizzle.
   if (tile->tokens % (8 * config.cluster_features) != 0) return false;
-  if (is_narrow) {
-    return config.split <= ceil_div(problem.slices, tile->depth) &&
-           narrow_shared_bytes(*tile, problem.type, config.stages) <= hardware.shared_bytes_per_block;
-  }
-  return (problem.stores_through_tma || tile->has_general_epilogue()) &&
-         wide_slots(*tile, problem.type, config.stages, hardware.shared_bytes_per_block) >= chunk::fewest_slots;
+  if (shared_bytes_of(config, problem.format) > hardware.shared_bytes_per_block) return false;
+  return is_narrow ? config.split <= ceil_div(problem.slices, tile->depth)
+                   : problem.stores_through_tma || tile->has_general_epilogue();
 }
 
 bool can_run_mma(const Config& config, const Problem& problem, const Hardware& hardware) {
-  const MmaTile* tile = find_tile(mma_tiles, config);
-  return tile != nullptr && config.cluster_features == 1 && config.cluster_tokens == 1 && config.split == 1 &&
-         is_between(config.stages, 2, MmaTile::most_stages) &&
-         tile->shared_bytes(problem.type, config.stages) <= hardware.shared_bytes_per_block;
+  const MmaTile* tile = find_tile(mma_tiles, config, problem.format);
+  if (tile == nullptr || config.cluster_features != 1 || config.cluster_tokens != 1 || config.stages != tile->stages)
+    return false;
+  return config.split == 1 ||
+         (is_between(config.split, 2, Card::max_cluster) && hardware.resident_clusters.at(config.split) > 0 &&
+          config.split <= ceil_div(problem.slices, tile->depth()));
 }
 
 /// Collects the configurations that can run a problem and are not plainly wasteful.
@@ -46,26 +47,27 @@ class Candidates {
 
   void add_narrow() {
     for (const HopperTile& tile : narrow_tiles) {
-      const auto bytes = [&](int stages) { return narrow_shared_bytes(tile, problem_.type, stages); };
-      for_each_cluster(Family::narrow, tile, [&](Config config) {
-        for (const int split : {1, 2, 3, 4, 6, 8}) {
-          config.split = split;
-          const std::int64_t blocks = problem_.steps(config) * config.cluster_size();
-          if (split > 1 && blocks > 8 * std::int64_t{hardware_.multiprocessors}) break;
-          const std::int64_t k_stages = ceil_div(problem_.slices, std::int64_t{tile.depth} * split);
-          add_for_each_occupancy(config, static_cast<int>(std::min<std::int64_t>(k_stages, HopperTile::most_stages)),
-                                 bytes);
-        }
+      if (!suits(tile, narrow_tiles)) continue;
+      for_each_cluster(Family::narrow, tile, [&](const Config& unsplit) {
+        for_each_split(unsplit, [&](Config config) {
+          // Little in flight streams best, so short rings are tried too.
+          const std::int64_t k_stages = ceil_div(problem_.slices, std::int64_t{tile.depth} * config.split);
+          for (const int stages : {2, 3, 4, 5, 6}) {
+            config.stages = stages;
+            if (!add(config) || stages >= k_stages) break;
+          }
+        });
       });
     }
   }
 
   void add_wide() {
     for (const HopperTile& tile : wide_tiles) {
+      if (!suits(tile, wide_tiles)) continue;
       for_each_cluster(Family::wide, tile, [&](Config config) {
         // One stage fewer than fits leaves the epilogue more slots.
         int added = 0;
-        for (config.stages = HopperTile::most_stages; config.stages >= 3 && added < 2; --config.stages) {
+        for (config.stages = HopperTile::most_stages; config.stages >= 2 && added < 2; --config.stages) {
           added += add(config) ? 1 : 0;
         }
       });
@@ -74,8 +76,9 @@ class Candidates {
 
   void add_mma() {
     for (const MmaTile& tile : mma_tiles) {
-      add_for_each_occupancy({Family::mma, tile.features, tile.tokens}, MmaTile::most_stages,
-                             [&](int stages) { return tile.shared_bytes(problem_.type, stages); });
+      if (!suits(tile, mma_tiles)) continue;
+      for_each_split({Family::mma, tile.features, tile.tokens, 1, tile.stages},
+                     [&](const Config& config) { add(config); });
     }
   }
 
@@ -91,6 +94,17 @@ class Candidates {
   }
 
  private:
+  /// Leaves out a tile if a smaller one of as many features holds all the tokens, or if it would cut them very fine.
+  template <class Tile, std::size_t Count>
+  [[nodiscard]] bool suits(const Tile& tile, const std::array<Tile, Count>& tiles) const {
+    const auto is_of_kind = [&](const Tile& other) { return other.is_quantized == problem_.format.is_quantized(); };
+    if (!is_of_kind(tile) || (tile.tokens < 64 && problem_.tokens > 8 * tile.tokens)) return false;
+    return problem_.input == Problem::Input::tokens_contiguous || std::ranges::none_of(tiles, [&](const Tile& other) {
+             return is_of_kind(other) && other.features == tile.features && other.tokens < tile.tokens &&
+                    other.tokens >= problem_.tokens;
+           });
+  }
+
   bool add(const Config& config) {
     if (!can_run(config, problem_, hardware_)) return false;
     found_.push_back({config, estimate_microseconds(config, problem_, hardware_)});
@@ -99,22 +113,22 @@ class Candidates {
 
   template <class Visit>
   void for_each_cluster(Family family, const HopperTile& tile, Visit visit) const {
-    for (int features = 1; features <= (problem_.features > tile.features ? 2 : 1); ++features) {
-      for (int tokens = 1; tokens <= (problem_.tokens > tile.tokens ? 2 : 1); ++tokens) {
-        visit(Config{family, tile.features, tile.tokens, 1, 0, features, tokens, tile.variant});
+    const bool shares_weight = problem_.tokens > tile.tokens && !tile.is_quantized;
+    for (int features = 1; features <= 4 && problem_.features > features / 2 * tile.features; features *= 2) {
+      for (int tokens = 1; tokens <= (shares_weight ? 2 : 1); ++tokens) {
+        visit(Config{family, tile.features, tile.tokens, 1, 0, features, tokens});
       }
     }
   }
 
-  /// With as many stages as fit when one to four blocks share a multiprocessor.
-  template <class Bytes>
-  void add_for_each_occupancy(Config config, int most_stages, Bytes bytes) {
-    int stages = std::max(most_stages, 2);
-    for (int blocks = 1; blocks <= 4; ++blocks) {
-      while (stages >= 2 && bytes(stages) > hardware_.shared_bytes_for(blocks)) --stages;
-      if (stages == config.stages) continue;
-      config.stages = stages;
-      add(config);
+  /// A split is of use only while the blocks are few.
+  template <class Visit>
+  void for_each_split(Config config, Visit visit) const {
+    for (const int split : {1, 2, 3, 4, 6, 8}) {
+      config.split = split;
+      if (split > 1 && problem_.steps(config) * config.cluster_size() > 6 * std::int64_t{hardware_.multiprocessors})
+        break;
+      visit(config);
     }
   }
 
@@ -138,7 +152,7 @@ Family family_of(Kernel kernel) {
 bool can_run(const Config& config, const Problem& problem, const Hardware& hardware) {
   if (problem.needs_cuda_cores) {
     return config == Config{Family::fp32, Fp32Tile::features, config.tile_tokens} &&
-           find_tile(fp32_tiles, config) != nullptr;
+           find_tile(fp32_tiles, config, problem.format) != nullptr;
   }
   if (config.family == Family::mma) return can_run_mma(config, problem, hardware);
   return (config.family == Family::narrow || config.family == Family::wide) &&
@@ -177,7 +191,8 @@ std::string reason_for(const Config& config, const Problem& problem, const Hardw
   }
   if (!hardware.is_hopper()) return "the narrow and wide kernels need compute capability 9.0";
   if (problem.slices == 0) return "there is nothing to sum";
-  return "the narrow and wide kernels need each token of x contiguous and aligned to 16 bytes, or in a 16-bit type "
+  return "the narrow and wide kernels need each token of x contiguous and aligned to 16 bytes, or with an fp16 or bf16 "
+         "weight "
          "each "
          "input feature";
 }

@@ -80,8 +80,28 @@ struct StagedTile {
   }
 };
 
-__device__ __forceinline__ float sum_as_float(const Job& job, std::uint32_t bits) {
-  return job.weight.type == Type::int8 ? static_cast<float>(static_cast<std::int32_t>(bits)) : __uint_as_float(bits);
+template <int Count>
+__device__ __forceinline__ void sums_to_floats(const Job& job, const std::uint32_t (&sums)[Count],
+                                               float (&values)[Count]) {
+  memcpy(values, sums, sizeof(values));
+  if (job.weight.type != Type::int8) return;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) values[i] = static_cast<float>(static_cast<std::int32_t>(sums[i]));
+}
+
+/// For a 16-bit output.
+template <int Count>
+__device__ __forceinline__ void round_pairs(const Job& job, const float (&values)[Count],
+                                            std::uint32_t (&pairs)[Count / 2]) {
+  const auto each = [&](auto round) {
+#pragma unroll
+    for (int i = 0; i < Count / 2; ++i) pairs[i] = bit_cast<std::uint32_t>(round(values[2 * i], values[2 * i + 1]));
+  };
+  if (job.out.type == Type::bf16) {
+    each([](float low, float high) { return __floats2bfloat162_rn(low, high); });
+  } else {
+    each([](float low, float high) { return __floats2half2_rn(low, high); });
+  }
 }
 
 namespace detail {
@@ -109,24 +129,28 @@ __device__ __forceinline__ void transform_rolled(T (&values)[4], int count, Func
   }
 }
 
-template <int MostParts, class LoadPart>
-__device__ __forceinline__ void add_parts(const Job& job, int parts, LoadPart load_part, std::uint32_t (&sums)[4]) {
-  uint4 loaded[MostParts];
+/// load(part, quad) gives a part's share of one of the quads. Loads are started four parts at a time, since those from
+/// another block take some hundreds of cycles.
+template <int MostParts, int Count, class Load>
+__device__ __forceinline__ void add_parts(const Job& job, int parts, Load load, std::uint32_t (&sums)[Count]) {
+  constexpr int at_once = std::min(MostParts, 4), quads = Count / 4;
 #pragma unroll
-  for (int part = 0; part < MostParts; ++part) loaded[part] = part < parts ? load_part(part) : uint4{};
-  const auto add_up = [&](auto add) {
-    uint4 total = loaded[0];
+  for (std::uint32_t& sum : sums) sum = 0;
+#pragma unroll 1
+  for (int first = 0; first < parts; first += at_once) {
+    uint4 loaded[at_once][quads];
 #pragma unroll
-    for (int part = 1; part < MostParts; ++part) {
-      const uint4 next = loaded[part];
-      total = {add(total.x, next.x), add(total.y, next.y), add(total.z, next.z), add(total.w, next.w)};
+    for (int i = 0; i < at_once * quads; ++i) {
+      loaded[i / quads][i % quads] = first + i / quads < parts ? load(first + i / quads, i % quads) : uint4{};
     }
-    memcpy(sums, &total, sizeof(total));
-  };
-  if (job.weight.type == Type::int8) {
-    add_up([](std::uint32_t a, std::uint32_t b) { return a + b; });
-  } else {
-    add_up([](std::uint32_t a, std::uint32_t b) { return __float_as_uint(__uint_as_float(a) + __uint_as_float(b)); });
+    const auto add_up = [&]<class Number>(Number) {
+#pragma unroll
+      for (int i = 0; i < at_once * Count; ++i) {
+        const std::uint32_t term = (&loaded[i / Count][i % Count / 4].x)[i % 4];
+        sums[i % Count] = bit_cast<std::uint32_t>(bit_cast<Number>(sums[i % Count]) + bit_cast<Number>(term));
+      }
+    };
+    job.weight.type == Type::int8 ? add_up(0U) : add_up(0.0F);
   }
 }
 
@@ -150,8 +174,7 @@ __device__ __forceinline__ void apply_epilogue(const Job& job, TermsView terms, 
   }
 
   float values[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] = sum_as_float(job, bits[i]);
+  sums_to_floats(job, bits, values);
   if (job.has_terms) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -194,35 +217,101 @@ __device__ __forceinline__ void store_quad(const Job& job, int batch, Quad quad,
   }
 }
 
+/// The part of a tile that lies inside the output, as quads in the order of its memory.
+template <int Features, int Tokens>
+class Quads {
+ public:
+  __device__ __forceinline__ Quads(const Job& job, Origin origin)
+      : along_tokens_(job.tokens_contiguous_in_out),
+        features_(min(Features, static_cast<int>(job.features()) - origin.feature)),
+        tokens_(min(Tokens, static_cast<int>(job.tokens()) - origin.token)) {}
+
+  [[nodiscard]] __device__ __forceinline__ int size() const {
+    return along_tokens_ ? features_ * (Tokens / 4) : tokens_ * (Features / 4);
+  }
+
+  /// Counted from the tile's corner. One outside the output has no elements, and lies at the corner.
+  [[nodiscard]] __device__ __forceinline__ Quad operator[](unsigned index) const {
+    const int feature = along_tokens_ ? index / (Tokens / 4) : index % (Features / 4) * 4;
+    const int token = along_tokens_ ? index % (Tokens / 4) * 4 : index / (Features / 4);
+    if (feature >= features_ || token >= tokens_) return {0, 0, 0, along_tokens_};
+    return {feature, token, along_tokens_ ? tokens_ - token : features_ - feature, along_tokens_};
+  }
+
+ private:
+  bool along_tokens_;
+  int features_, tokens_;
+};
+
+/// A large tile takes several quads at a time, to hide the loads' latency and to share the branches.
+template <int Features, int Tokens, int MostParts, class LoadPart>
+__device__ __forceinline__ void finish_plainly(const Job& job, TermsView terms, Origin origin, Team team, int parts,
+                                               LoadPart load_part) {
+  constexpr int count = std::clamp(Features * Tokens / 4096, 1, 4);
+  const StagedTile<Features, Tokens> staged(job);
+  const Quads<Features, Tokens> all(job, origin);
+  auto* corner = &job.out.at<std::uint16_t>(origin.batch, origin.token, origin.feature);
+#pragma unroll 1
+  for (int first = team.rank; first < all.size(); first += count * team.size) {
+    Quad quads[count];
+#pragma unroll
+    for (int i = 0; i < count; ++i) quads[i] = all[first + i * team.size];
+    std::uint32_t sums[4 * count], pairs[2 * count];
+    add_parts<MostParts>(
+        job, parts, [&](int part, int i) { return load_part(part, staged.word(quads[i].feature, quads[i].token)); },
+        sums);
+    float values[4 * count];
+    sums_to_floats(job, sums, values);
+    if (job.has_terms) {
+#pragma unroll
+      for (int i = 0; i < 4 * count; ++i) {
+        values[i] = TermsView::apply(values[i], terms.by_feature[quads[i / 4].feature_at(i % 4)],
+                                     terms.by_token[quads[i / 4].token_at(i % 4)]);
+      }
+      activate_fast(job.epilogue.activation, values);
+    }
+    round_pairs(job, values, pairs);
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      auto* to = reinterpret_cast<uint2*>(corner + job.out.offset(0, quads[i].token, quads[i].feature));
+      if (quads[i].count > 0) *to = {pairs[2 * i], pairs[2 * i + 1]};
+    }
+  }
+}
+
+template <int Features, int Tokens, int MostParts, class LoadPart>
+__device__ __forceinline__ void finish_generally(const Job& job, TermsView terms, Origin origin, Team team, int parts,
+                                                 LoadPart load_part) {
+  const StagedTile<Features, Tokens> staged(job);
+  const Quads<Features, Tokens> all(job, origin);
+#pragma unroll 1
+  for (int index = team.rank; index < all.size(); index += team.size) {
+    const Quad in_tile = all[index];
+    if (in_tile.count == 0) continue;
+    const Quad quad{origin.feature + in_tile.feature, origin.token + in_tile.token, in_tile.count,
+                    in_tile.along_tokens};
+    std::uint32_t bits[4];
+    add_parts<MostParts>(
+        job, parts, [&](int part, int) { return load_part(part, staged.word(in_tile.feature, in_tile.token)); }, bits);
+    apply_epilogue(job, {terms.by_feature + in_tile.feature, terms.by_token + in_tile.token}, origin.batch, quad, bits);
+    switch (size_of(job.out.type)) {
+      case 1: store_quad<std::uint8_t>(job, origin.batch, quad, bits); break;
+      case 2: store_quad<std::uint16_t>(job, origin.batch, quad, bits); break;
+      default: store_quad<std::uint32_t>(job, origin.batch, quad, bits); break;
+    }
+  }
+}
+
 }  // namespace detail
 
 /// load_part(part, word) gives four words of that part's StagedTile.
 template <int Features, int Tokens, int MostParts, class LoadPart>
 __device__ __forceinline__ void finish_tile(const Job& job, TermsView terms, Origin origin, Team team, int parts,
                                             LoadPart load_part) {
-  const StagedTile<Features, Tokens> staged(job);
-  const bool along_tokens = job.tokens_contiguous_in_out;
-  const int features = min(Features, static_cast<int>(job.features()) - origin.feature);
-  const int tokens = min(Tokens, static_cast<int>(job.tokens()) - origin.token);
-  const int end = along_tokens ? features * Tokens : tokens * Features;
-#pragma unroll 1
-  for (int element = 4 * team.rank; element < end; element += 4 * team.size) {
-    const unsigned index = element;
-    const int feature = along_tokens ? index / Tokens : index % Features;
-    const int token = along_tokens ? index % Tokens : index / Features;
-    const detail::Quad quad{origin.feature + feature, origin.token + token,
-                            along_tokens ? tokens - token : features - feature, along_tokens};
-    if (quad.count <= 0) continue;
-
-    std::uint32_t bits[4];
-    detail::add_parts<MostParts>(
-        job, parts, [&](int part) { return load_part(part, staged.word(feature, token)); }, bits);
-    detail::apply_epilogue(job, {terms.by_feature + feature, terms.by_token + token}, origin.batch, quad, bits);
-    switch (size_of(job.out.type)) {
-      case 1: detail::store_quad<std::uint8_t>(job, origin.batch, quad, bits); break;
-      case 2: detail::store_quad<std::uint16_t>(job, origin.batch, quad, bits); break;
-      default: detail::store_quad<std::uint32_t>(job, origin.batch, quad, bits); break;
-    }
+  if (job.is_plain) {
+    detail::finish_plainly<Features, Tokens, MostParts>(job, terms, origin, team, parts, load_part);
+  } else {
+    detail::finish_generally<Features, Tokens, MostParts>(job, terms, origin, team, parts, load_part);
   }
 }
 

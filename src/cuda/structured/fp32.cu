@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(threads, 2) fp32_kernel(const __grid_constant_
 }  // namespace
 
 void launch_fp32(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
-  visit_tile<fp32_tiles>(config, [&]<std::size_t Index>() {
+  visit_tile<fp32_tiles>(config, product.weight, [&]<std::size_t Index>() {
     const Schedule schedule(product, config, 2 * hardware.multiprocessors);
     const Grid grid{schedule.steps(), threads, fp32_tiles[Index].shared_bytes()};
     launch_overlapped<fp32_kernel<Index>>(queue, hardware, grid, Job(product), schedule);

@@ -15,8 +15,9 @@ Hardware read_hardware(int device) {
     fail(Status::device, hardware.name, " has compute capability ", hardware.compute_capability / 10, '.',
          hardware.compute_capability % 10, "; 2:4 products need 8.0 or later, or the CPU");
   }
-  for (int size = 1; size <= Card::max_cluster && hardware.is_hopper(); ++size) {
-    hardware.resident_clusters.at(size) = count_resident_clusters(size, hardware);
+  if (!mma_kernel_has_hopper_features()) return hardware;
+  for (int size = 1; size <= Card::max_cluster; ++size) {
+    hardware.resident_clusters.at(size) = count_resident_clusters(size, device, hardware);
   }
   return hardware;
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/structured/hopper_ring.cuh"
+#include "cuda/structured/record_share.cuh"
 #include "cuda/structured/unroll.cuh"
 
 namespace spmul::cuda {
@@ -29,6 +30,18 @@ class Consumer {
 
   /// Leaves the sums over the next `stages` stages in the accumulators. There must be at least one.
   __device__ __forceinline__ void multiply(int stages) {
+    if constexpr (Tile.is_quantized) {
+      visit_levels(launch_.job.weight, [&]<Type Element, int Bits>() {
+#pragma unroll 1
+        for (int done = 0; done < stages; ++done) consume_records<Element, Bits>(done != 0);
+      });
+    } else {
+      multiply_values(stages);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void multiply_values(int stages) {
     if constexpr (Tile.can_transpose()) {
       if (launch_.tokens_contiguous_in_x) {
         return launch_.job.weight.type == Type::bf16 ? run<Type::bf16, true>(stages) : run<Type::fp16, true>(stages);
@@ -50,35 +63,12 @@ class Consumer {
     }
   }
 
- private:
-  /// Keeps one stage's instructions in flight while it prepares the next. The hardware may read a metadata register
-  /// until its instruction retires, so the loop is unrolled by two, which gives neighbouring stages their own.
+  /// Each stage's instructions drain before the next's start, since the hardware may read a metadata register until its
+  /// instruction retires. The other warpgroup, or another block, keeps the tensor cores busy meanwhile.
   template <Type Element, bool Transposed = false>
   __device__ __forceinline__ void run(int stages) {
-    if constexpr ((Tile.variant & 2) != 0) {
 #pragma unroll 1
-      for (int done = 0; done < stages; ++done) {
-        const int stage = issue<Element, Transposed, 0>(done != 0);
-        ptx::wgmma_wait<0>();
-        release(stage);
-      }
-      return;
-    }
-    int in_flight = issue<Element, Transposed, 0>(false);
-    const auto overlap = [&] {
-      const int next = issue<Element, Transposed, 0>(true);
-      ptx::wgmma_wait<1>();
-      release(in_flight);
-      in_flight = next;
-    };
-#pragma unroll 1
-    for (int left = stages - 1; left > 0; left -= 2) {
-      overlap();
-      if (left == 1) break;
-      overlap();
-    }
-    ptx::wgmma_wait<0>();
-    release(in_flight);
+    for (int done = 0; done < stages; ++done) consume_stage<Element, Transposed, 0>(done != 0);
   }
 
   /// Hopper's fp8 accumulator keeps about 14 bits, so each stage sums from zero and is then added in fp32.
@@ -87,43 +77,25 @@ class Consumer {
     unrolled<Tile.accumulators()>([](auto i) { ptx::clear_accumulator<i>(); });
 #pragma unroll 1
     for (; stages > 0; --stages) {
-      const int stage = issue<Element, false, Tile.accumulators()>(false);
-      ptx::wgmma_wait<0>();
-      release(stage);
+      consume_stage<Element, false, Tile.accumulators()>(false);
       unrolled<Tile.accumulators()>([](auto i) { ptx::add_accumulator<i, Tile.accumulators() + i>(); });
     }
   }
 
-  /// Waits for the next stage, starts its instructions as one group, and returns its index.
+  /// Multiplies the next stage into the accumulators from `First` on.
   template <Type Element, bool Transposed, int First>
-  __device__ __forceinline__ int issue(bool accumulate) {
+  __device__ __forceinline__ void consume_stage(bool accumulate) {
     constexpr int blocks = Tile.depth * metadata_blocks_per_slice(Element);
     constexpr int steps_per_block = 2 * Tile.depth / blocks;  // The selector picks the lanes that describe each.
     constexpr int value_row_bytes = Tile.depth * slice_value_bytes;
     constexpr int band_bytes = metadata::band_rows * value_row_bytes;
 
-    SharedHeader<Tile>& shared = shared_header<Tile>();
-    const int stage = cursor_.stage;
-    const ptx::SharedAddress start = ptx::shared_address(shared.stages()) + stage * Tile.stage_bytes(Element);
+    const ptx::SharedAddress start = acquire(Tile.stage_bytes({Element}));
     const std::uint64_t x = ptx::matrix_descriptor<slice_bytes>(start, Transposed ? 64 * slice_bytes : 16);
     const std::uint64_t values =
         ptx::matrix_descriptor<value_row_bytes>(start + Tile.x_bytes() + first_band_ * band_bytes);
-    shared.full[stage].wait(cursor_.lap);
-    cursor_.advance(launch_.config.stages);
-
     std::uint32_t words[blocks][Tile.bands()];
-#pragma unroll
-    for (int band = 0; band < Tile.bands(); ++band) {
-      const unsigned in_tile = first_band_ + band;
-      const ptx::SharedAddress word = start + Tile.x_bytes() + Tile.value_bytes() + metadata_offset_ +
-                                      4 * (in_tile / 2 * metadata::block_words + in_tile % 2 * metadata::band_words);
-#pragma unroll
-      for (int block = 0; block < blocks; ++block) {
-        const std::uint32_t loaded = ptx::load_shared(word + block * Tile.metadata_block_bytes());
-        // Outside the weight TMA fills in zeros, which are not legal metadata.
-        words[block][band] = loaded != 0 ? loaded : metadata::padding_word;
-      }
-    }
+    load_metadata(start + Tile.x_bytes() + Tile.value_bytes(), words);
 
     ptx::wgmma_fence();
     unrolled<2 * Tile.depth>([&](auto step) {
@@ -136,14 +108,71 @@ class Consumer {
       });
     });
     ptx::wgmma_commit();
-    return stage;
+    ptx::wgmma_wait<0>();
+    release();
+  }
+
+  /// Each record is unpacked while the one before it is being multiplied.
+  template <Type Element, int Bits>
+  __device__ __forceinline__ void consume_records(bool accumulate) {
+    constexpr int records = Tile.depth / slices_per_record;
+    const RecordLayout layout{Bits, launch_.job.weight.record().scales};
+    const ptx::SharedAddress start = acquire(launch_.stage_bytes);
+    const std::uint64_t x = ptx::matrix_descriptor<slice_bytes>(start);
+    unrolled<records * Tile.bands()>([&](auto unit) {
+      constexpr int band = unit / records, record = unit % records;
+      const RecordShare<Element, Bits> share(start + Tile.x_bytes() + (first_band_ * records + unit) * layout.bytes(),
+                                             layout.scales, threadIdx.x % 128);
+      std::uint32_t operands[record_steps][4], words[] = {share.word(0), share.word(2)};
+#pragma unroll
+      for (int step = 0; step < record_steps; ++step) {
+        share.unpack(step, operands[step]);
+        for (std::uint32_t& operand : operands[step]) ptx::settle(operand);
+      }
+      for (std::uint32_t& word : words) ptx::settle(word);
+      ptx::wgmma_fence();
+      unrolled<record_steps>([&](auto step) {
+        constexpr int slice = record * slices_per_record + step / 2;
+        ptx::sparse_wgmma<Element, Tile.tokens, band * Tile.tokens / 2, step % 2>(
+            operands[step], ptx::advanced(x, slice * Tile.tokens * slice_bytes + step % 2 * 64), words[step / 2],
+            accumulate || record > 0 || step > 0);
+      });
+      ptx::wgmma_commit();
+    });
+    ptx::wgmma_wait<0>();
+    release();
+  }
+
+  template <int Blocks>
+  __device__ __forceinline__ void load_metadata(ptx::SharedAddress start,
+                                                std::uint32_t (&words)[Blocks][Tile.bands()]) const {
+#pragma unroll
+    for (int band = 0; band < Tile.bands(); ++band) {
+      const unsigned in_tile = first_band_ + band;
+      const ptx::SharedAddress word =
+          start + metadata_offset_ + 4 * (in_tile / 2 * metadata::block_words + in_tile % 2 * metadata::band_words);
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+        const std::uint32_t loaded = ptx::load_shared(word + block * Tile.metadata_block_bytes());
+        // Outside the weight TMA fills in zeros, which are not legal metadata.
+        words[block][band] = loaded != 0 ? loaded : metadata::padding_word;
+      }
+    }
+  }
+
+  /// Waits for the next stage, and returns its address.
+  __device__ __forceinline__ ptx::SharedAddress acquire(int stage_bytes) const {
+    SharedHeader<Tile>& shared = shared_header<Tile>();
+    shared.full[cursor_.stage].wait(cursor_.lap);
+    return ptx::shared_address(shared.stages()) + cursor_.stage * stage_bytes;
   }
 
   /// Tells every producer that writes to this block's stage.
-  __device__ __forceinline__ void release(int stage) const {
+  __device__ __forceinline__ void release() {
     if (const int lane = threadIdx.x % 32; lane < launch_.cluster_tiles()) {
-      shared_header<Tile>().empty[stage].arrive_in_block(first_peer_ + lane);
+      shared_header<Tile>().empty[cursor_.stage].arrive_in_block(first_peer_ + lane);
     }
+    cursor_.advance(launch_.config.stages);
   }
 
   const HopperJob& launch_;

@@ -80,26 +80,44 @@ CUtensorMap map_metadata(const PackedView& weight, HopperTile tile) {
       0);
 }
 
+/// A band's records are one run of lines.
+CUtensorMap map_records(const PackedView& weight, HopperTile tile) {
+  const std::int64_t band_bytes = weight.band_records() * weight.record().bytes();
+  return encode<4>(weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                   {{{record_line_bytes / 4, 4, record_line_bytes / 4},
+                     {band_bytes / record_line_bytes, record_line_bytes, record_lines(tile, weight)},
+                     {weight.bands(), band_bytes, tile.features / RecordLayout::rows},
+                     {weight.batches, weight.batch_bytes, 1}}},
+                   0);
+}
+
 }  // namespace
 
 HopperJob::HopperJob(const Product& product, const Config& chosen, HopperTile tile, int blocks_at_once)
     : job(product),
       schedule(product, chosen, blocks_at_once),
       config(chosen),
-      k_stages(static_cast<int>(ceil_div(slices_of(product.weight), tile.depth))),
+      split(ceil_div(slices_of(product.weight), tile.depth), chosen.split),
+      stage_bytes(tile.stage_bytes(Format::of(product.weight))),
+      weight_bytes(tile.loaded_bytes(Format::of(product.weight)) - tile.x_bytes()),
       tokens_contiguous_in_x(!tma_can_address(product.x)),
-      weight_is_read_once(product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens &&
-                          product.weight.batches == product.batches()) {
-  values = map_matrix(values_of(product.weight), tile.features / value_boxes(tile, config.cluster_tokens),
-                      tile.depth * slice_value_bytes);
-  metadata = map_metadata(product.weight, tile);
-  x = tokens_contiguous_in_x ? map_matrix(product.x.transposed(), 64 / config.cluster_features, slice_bytes)
-                             : map_matrix(product.x, tile.tokens / config.cluster_features, slice_bytes);
-  prefetch_stages = config.variant >> 8;
-  if (prefetch_stages == 0) prefetch_stages = config.stages;
-  if (prefetch_stages == 255) prefetch_stages = 0;
-  trigger = config.variant >> 4 & 3;
-  if (config.variant >> 6 & 1) weight_is_read_once = !weight_is_read_once;
+      weight_is_streamed(schedule.steps() * chosen.cluster_size() <= blocks_at_once ||
+                         (product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens &&
+                          product.weight.batches == product.batches())) {
+  if (tile.is_quantized) {
+    metadata = map_records(product.weight, tile);
+  } else {
+    values = map_matrix(values_of(product.weight), tile.features / value_boxes(tile, config.cluster_tokens),
+                        tile.depth * slice_value_bytes);
+    metadata = map_metadata(product.weight, tile);
+  }
+  if (tokens_contiguous_in_x) {
+    x = map_matrix(product.x.transposed(), 64 / config.cluster_features, slice_bytes);
+  } else {
+    const int share = tile.tokens / config.cluster_features, rest = static_cast<int>(product.tokens() % share);
+    if (product.tokens() >= share) x = map_matrix(product.x, share, slice_bytes);
+    if (rest > 0) last_x = map_matrix(product.x, rest, slice_bytes);
+  }
 }
 
 void HopperJob::map_output(int slot_count) {

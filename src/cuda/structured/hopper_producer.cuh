@@ -1,4 +1,7 @@
 // The one thread of a Hopper kernel that fills the ring.
+//
+// A lone thread takes some ten cycles an instruction, and a stage may last only a few hundred. So everything that does
+// not change along k is worked out before the loop.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -9,35 +12,24 @@ namespace spmul::cuda {
 template <HopperTile Tile>
 class Producer {
  public:
-  __device__ __forceinline__ Producer(const HopperJob& launch, ClusterPlace place)
-      : launch_(launch),
-        place_(place),
-        slice_cols_(slice_bytes / size_of(launch.job.weight.type)),
-        // A weight that is read once should not push x and the output out of L2.
-        weight_policy_(launch.weight_is_read_once ? ptx::evict_first() : ptx::evict_normally()) {}
+  __device__ __forceinline__ Producer(const HopperJob& launch, ClusterPlace place) : launch_(launch), place_(place) {}
 
-  /// Starts the weight on its way into L2, which is safe before the previous kernel has ended.
-  __device__ __forceinline__ void prefetch_weight(Origin origin, int first, int end) const {
-#pragma unroll 1
-    for (int k_stage = first; k_stage < end; ++k_stage) {
-      for_own_value_boxes(origin, k_stage, [&](int, ptx::Corner at) { ptx::prefetch_box(launch_.values, at); });
-      ptx::prefetch_box(launch_.metadata, metadata_corner(origin, k_stage));
-    }
+  /// Starts the weight's first stage on its way into L2, which is safe before the previous kernel has ended. More would
+  /// only take bandwidth from that kernel.
+  __device__ __forceinline__ void prefetch(Origin origin, int first) const {
+    const Corners at(launch_, place_, origin, first);
+    if constexpr (!Tile.is_quantized) ptx::prefetch_box(launch_.values, at.values);
+    ptx::prefetch_box(launch_.metadata, at.metadata);
+    if (const CUtensorMap* map = x_map(origin.token); map != nullptr) ptx::prefetch_map(*map);
   }
 
   __device__ __forceinline__ void load(Origin origin, int first, int end) {
-    SharedHeader<Tile>& shared = shared_header<Tile>();
-    const Type type = launch_.job.weight.type;
-#pragma unroll 1
-    for (int k_stage = first; k_stage < end; ++k_stage, cursor_.advance(launch_.config.stages)) {
-      ptx::Barrier& full = shared.full[cursor_.stage];
-      const ptx::SharedAddress stage = ptx::shared_address(shared.stages()) + cursor_.stage * Tile.stage_bytes(type);
-      shared.empty[cursor_.stage].wait(cursor_.lap ^ 1);
-      full.arrive_expecting(Tile.loaded_bytes(type));
-      load_values(stage + Tile.x_bytes(), origin, k_stage, full);
-      ptx::load_box(stage + Tile.x_bytes() + Tile.value_bytes(), launch_.metadata, metadata_corner(origin, k_stage),
-                    full, weight_policy_);
-      load_x(stage, origin, k_stage, full);
+    const Corners at(launch_, place_, origin, first);
+    const bool shares_values = !Tile.is_quantized && launch_.config.cluster_tokens > 1;
+    if (launch_.config.cluster_features > 1) {
+      shares_values ? load<true, true>(at, end - first) : load<false, true>(at, end - first);
+    } else {
+      shares_values ? load<true, false>(at, end - first) : load<false, false>(at, end - first);
     }
   }
 
@@ -49,58 +41,104 @@ class Producer {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ int weight_batch(Origin origin) const {
-    return launch_.job.weight.batch_bytes != 0 ? origin.batch : 0;
-  }
+  /// Where this block's boxes for a stage start. Blocks that share an operand divide its rows.
+  struct Corners {
+    ptx::Corner values, x;
+    int4 metadata;
+    int slice_cols, metadata_step;
 
-  [[nodiscard]] __device__ __forceinline__ int4 metadata_corner(Origin origin, int k_stage) const {
-    return {origin.feature / metadata::band_rows % 2 * metadata::band_words, origin.feature / metadata::block_rows * 2,
-            k_stage * Tile.depth * metadata_blocks_per_slice(launch_.job.weight.type), weight_batch(origin)};
-  }
+    __device__ __forceinline__ Corners(const HopperJob& launch, ClusterPlace place, Origin origin, int k_stage) {
+      const PackedView& weight = launch.job.weight;
+      const int batch = weight.batch_bytes != 0 ? origin.batch : 0;
+      slice_cols = slice_bytes >> size_of(weight.type) / 2;
 
-  /// Calls visit(first row in the tile, corner) for the boxes of values that this block fetches.
-  template <class Visit>
-  __device__ __forceinline__ void for_own_value_boxes(Origin origin, int k_stage, Visit visit) const {
-    const int sharers = launch_.config.cluster_tokens;
-    const int rows = value_boxes(Tile, sharers) == 1 ? Tile.features : Tile.features / 2;
-#pragma unroll 1
-    for (int row = place_.token * rows; row < Tile.features; row += sharers * rows) {
-      visit(row, ptx::Corner{k_stage * Tile.depth * (slice_cols_ / 2), origin.feature + row, weight_batch(origin)});
-    }
-  }
-
-  __device__ __forceinline__ void load_values(ptx::SharedAddress to, Origin origin, int k_stage,
-                                              ptx::Barrier& full) const {
-    const int sharers = (1 | 1 << launch_.config.cluster_features) << (place_.first_peer + place_.feature);
-    for_own_value_boxes(origin, k_stage, [&](int row, ptx::Corner at) {
-      fetch(to + row * Tile.depth * slice_value_bytes, launch_.values, at, full, weight_policy_,
-            launch_.config.cluster_tokens > 1 ? sharers : 0);
-    });
-  }
-
-  __device__ __forceinline__ void load_x(ptx::SharedAddress to, Origin origin, int k_stage, ptx::Barrier& full) const {
-    const int sharers = launch_.config.cluster_features > 1 ? 3 << (place_.first_peer + 2 * place_.token) : 0;
-    const int batch = launch_.job.x.batch_stride != 0 ? origin.batch : 0;
-#pragma unroll
-    for (int slice = 0; slice < Tile.depth; ++slice, to += Tile.tokens * slice_bytes) {
-      const int k = (k_stage * Tile.depth + slice) * slice_cols_;
-      if (Tile.can_transpose() && launch_.tokens_contiguous_in_x) {
-        const int row = place_.feature * 32;
-#pragma unroll 1
-        for (int token = 0; token < Tile.tokens; token += 64) {
-          fetch(to + (token + row) * slice_bytes, launch_.x, {origin.token + token, k + row, batch}, full, x_policy_,
-                sharers);
-        }
+      const int k = k_stage * Tile.depth * slice_cols;
+      values = {k / 2, origin.feature + place.token * (Tile.features / 2), batch};
+      if constexpr (Tile.is_quantized) {
+        metadata_step = record_lines(Tile, weight);
+        metadata = {0, k_stage * metadata_step, origin.feature / RecordLayout::rows, batch};
       } else {
-        const int row = place_.feature * (Tile.tokens / 2);
-        fetch(to + row * slice_bytes, launch_.x, {k, origin.token + row, batch}, full, x_policy_, sharers);
+        metadata_step = Tile.depth * metadata_blocks_per_slice(weight.type);
+        metadata = {origin.feature / metadata::band_rows % 2 * metadata::band_words,
+                    origin.feature / metadata::block_rows * 2, k_stage * metadata_step, batch};
+      }
+      x = {k, origin.token, launch.job.x.batch_stride != 0 ? origin.batch : 0};
+    }
+
+    __device__ __forceinline__ void advance() {
+      values.inner += Tile.depth * slice_cols / 2;
+      (Tile.is_quantized ? metadata.y : metadata.z) += metadata_step;
+      x.inner += Tile.depth * slice_cols;
+    }
+  };
+
+  /// How many quarters of a tile's x precede this block's share.
+  [[nodiscard]] __device__ __forceinline__ int x_quarter() const {
+    return 4 * place_.feature >> launch_.config.cluster_features / 2;
+  }
+
+  /// For this block's share of a tile's x. Null if that lies beyond the tokens.
+  [[nodiscard]] __device__ __forceinline__ const CUtensorMap* x_map(int first_token) const {
+    const int left = static_cast<int>(launch_.job.tokens()) - first_token - x_quarter() * (Tile.tokens / 4);
+    if (launch_.tokens_contiguous_in_x || left >= Tile.tokens >> launch_.config.cluster_features / 2) return &launch_.x;
+    return left > 0 ? &launch_.last_x : nullptr;
+  }
+
+  template <bool SharesValues, bool SharesX>
+  __device__ __forceinline__ void load(Corners at, int count) {
+    constexpr int half_value_bytes = Tile.value_bytes() / 2;
+    SharedHeader<Tile>& shared = shared_header<Tile>();
+    const int across = launch_.config.cluster_features, quarter = x_quarter();
+    const CUtensorMap* map = x_map(at.x.outer);
+    const int tokens = launch_.tokens_contiguous_in_x
+                           ? Tile.tokens
+                           : min(max(static_cast<int>(launch_.job.tokens()) - at.x.outer, 0), Tile.tokens);
+    const int bytes = launch_.weight_bytes + tokens * Tile.depth * slice_bytes;
+    [[maybe_unused]] const int value_sharers = (1 | 1 << across) << (place_.first_peer + place_.feature);
+    const int x_sharers = ((1 << across) - 1) << (place_.first_peer + across * place_.token);
+    // A streamed weight should not push x and the output out of L2.
+    const ptx::CachePolicy x_policy = ptx::evict_normally();
+    const ptx::CachePolicy weight_policy = launch_.weight_is_streamed ? ptx::evict_first() : x_policy;
+#pragma unroll 1
+    for (; count > 0; --count, at.advance(), cursor_.advance(launch_.config.stages)) {
+      ptx::Barrier& full = shared.full[cursor_.stage];
+      const ptx::SharedAddress x = ptx::shared_address(shared.stages()) + cursor_.stage * launch_.stage_bytes;
+      const ptx::SharedAddress values = x + Tile.x_bytes();
+      shared.empty[cursor_.stage].wait(cursor_.lap ^ 1);
+      full.arrive_expecting(bytes);
+
+      if constexpr (!Tile.is_quantized) {
+        fetch<SharesValues>(values + place_.token * half_value_bytes, launch_.values, at.values, full, weight_policy,
+                            value_sharers);
+      }
+      if constexpr (!SharesValues && value_boxes(Tile, 1) == 2) {
+        ptx::load_box(values + half_value_bytes, launch_.values,
+                      ptx::Corner{at.values.inner, at.values.outer + Tile.features / 2, at.values.batch}, full,
+                      weight_policy);
+      }
+      ptx::load_box(values + Tile.value_bytes(), launch_.metadata, at.metadata, full, weight_policy);
+
+      if (Tile.can_transpose() && launch_.tokens_contiguous_in_x) {
+        constexpr int slabs = std::max(Tile.tokens / 64, 1);
+#pragma unroll 1
+        for (int slab = 0, row = quarter * 16; slab < Tile.depth * slabs; ++slab) {
+          const ptx::Corner corner{at.x.outer + slab % slabs * 64, at.x.inner + slab / slabs * 64 + row, at.x.batch};
+          fetch<SharesX>(x + (64 * slab + row) * slice_bytes, launch_.x, corner, full, x_policy, x_sharers);
+        }
+      } else if (map != nullptr) {
+#pragma unroll
+        for (int slice = 0, row = quarter * (Tile.tokens / 4); slice < Tile.depth; ++slice) {
+          const ptx::Corner corner{at.x.inner + slice * at.slice_cols, at.x.outer + row, at.x.batch};
+          fetch<SharesX>(x + (slice * Tile.tokens + row) * slice_bytes, *map, corner, full, x_policy, x_sharers);
+        }
       }
     }
   }
 
+  template <bool IsShared>
   __device__ __forceinline__ static void fetch(ptx::SharedAddress to, const CUtensorMap& map, ptx::Corner at,
                                                ptx::Barrier& full, ptx::CachePolicy policy, int sharers) {
-    if (sharers != 0) {
+    if constexpr (IsShared) {
       ptx::multicast_box(to, map, at, full, policy, static_cast<std::uint16_t>(sharers));
     } else {
       ptx::load_box(to, map, at, full, policy);
@@ -109,8 +147,6 @@ class Producer {
 
   const HopperJob& launch_;
   ClusterPlace place_;
-  int slice_cols_;
-  ptx::CachePolicy weight_policy_, x_policy_ = ptx::evict_normally();
   Cursor cursor_;
 };
 

@@ -14,13 +14,13 @@ struct ClusterPlace {
   int cluster;     ///< Which of the grid's clusters this is.
 
   __device__ __forceinline__ explicit ClusterPlace(const HopperJob& launch) {
-    const unsigned tiles = launch.cluster_tiles(), size = tiles * launch.config.split;
-    const unsigned rank = blockIdx.x % size;
-    cluster = blockIdx.x / size;
-    part = rank / tiles;
+    // The sizes are powers of two.
+    const int rank = ptx::rank_in_cluster(), tiles = launch.cluster_tiles();
+    cluster = ptx::cluster_index();
+    part = rank >> (__ffs(tiles) - 1);
     first_peer = part * tiles;
-    feature = rank & (launch.config.cluster_features - 1);  // It is 1 or 2.
-    token = (rank - first_peer) >> (launch.config.cluster_features - 1);
+    feature = rank & (launch.config.cluster_features - 1);
+    token = (rank - first_peer) >= launch.config.cluster_features ? 1 : 0;
   }
 
   template <HopperTile Tile>

@@ -13,16 +13,20 @@ struct Traits {
   bool has_terms = false;          ///< The epilogue is not trivial.
   bool has_token_terms = false;    ///< A scale or a bias for each token.
   bool has_element_terms = false;  ///< C, or a bias for each element.
-  bool promotes = false;           ///< fp8's partial sums are added up in fp32.
+  /// Whole aligned quads of 16-bit elements, with no term for each: the usual case, which has a short epilogue.
+  bool is_plain = false;
+  bool promotes = false;  ///< fp8's partial sums are added up in fp32.
 
   explicit Traits(const Product& product) {
     const Epilogue& e = product.epilogue;
     const View& out = product.out;
     tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
-    out_takes_quads = (tokens_contiguous_in_out ? out.transposed() : out).has_aligned_rows(4 * size_of(out.type));
+    const View lines = tokens_contiguous_in_out ? out.transposed() : out;
+    out_takes_quads = lines.has_aligned_rows(4 * size_of(out.type));
     has_terms = !e.is_trivial();
     has_token_terms = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
     has_element_terms = e.c.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride != 0);
+    is_plain = size_of(out.type) == 2 && out_takes_quads && lines.cols % 4 == 0 && !has_element_terms;
     promotes = is_fp8(product.weight.type) && !product.fast;
   }
 };
@@ -45,7 +49,7 @@ inline bool can_store_through_tma(const Product& product) {
   const Traits traits(product);
   const View lines = traits.tokens_contiguous_in_out ? product.out.transposed() : product.out;
   // TMA is not trusted with a line that ends inside 16 bytes: what follows it is the caller's.
-  return size_of(lines.type) == 2 && !traits.has_element_terms && tma_can_address(lines) && lines.cols % 8 == 0;
+  return traits.is_plain && tma_can_address(lines) && lines.cols % 8 == 0;
 }
 
 }  // namespace spmul::cuda

@@ -20,8 +20,11 @@ inline void launch_product(Queue queue, const Product& product, const Config& co
   }
 }
 
-/// How many clusters of `size` blocks a Hopper card holds at once, when a block fills a multiprocessor.
-int count_resident_clusters(int size, const Card& card);
+/// Whether the code that this GPU runs was compiled for clusters and overlapped launches.
+bool mma_kernel_has_hopper_features();
+
+/// How many clusters of `size` blocks such a GPU holds at once, when a block fills a multiprocessor.
+int count_resident_clusters(int size, int device, const Card& card);
 
 void launch_prune(Queue queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method);
 

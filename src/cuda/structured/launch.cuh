@@ -24,8 +24,8 @@ void allow_all_shared_memory(int device, const Card& card) {
 
 /// The kernel must call ptx::wait_for_previous_kernel before it touches global memory.
 template <auto Kernel, class... Arguments>
-void launch_overlapped(Queue queue, const Card& card, Grid grid, const Arguments&... arguments) {
-  allow_all_shared_memory<Kernel>(queue.device.index, card);
+void launch_overlapped(Queue queue, const Hardware& hardware, Grid grid, const Arguments&... arguments) {
+  allow_all_shared_memory<Kernel>(queue.device.index, hardware);
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -36,14 +36,14 @@ void launch_overlapped(Queue queue, const Card& card, Grid grid, const Arguments
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = stream_of(queue),
                                   .attrs = attributes,
-                                  .numAttrs = card.compute_capability < 90 ? 0U : (grid.cluster > 1 ? 2U : 1U)};
+                                  .numAttrs = !hardware.has_clusters() ? 0U : (grid.cluster > 1 ? 2U : 1U)};
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a 2:4 multiply");
 }
 
 /// Calls function.template operator()<Tile>() with the tile of `Tiles` that a configuration names.
 template <const auto& Tiles, class Function>
-void visit_tile(const Config& config, Function function) {
-  const std::size_t index = find_tile(Tiles, config) - Tiles.data();
+void visit_tile(const Config& config, const PackedLayout& weight, Function function) {
+  const std::size_t index = find_tile(Tiles, config, Format::of(weight)) - Tiles.data();
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     ((I == index ? function.template operator()<I>() : void()), ...);
   }(std::make_index_sequence<Tiles.size()>{});

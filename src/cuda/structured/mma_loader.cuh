@@ -1,4 +1,4 @@
-// Fills a stage of the mma.sp kernel.
+// Fills the stages of the mma.sp kernel.
 //
 // Rows beyond the tokens or the features are left as they are, since they reach only sums that are never written.
 // What lies beyond k is zeroed.
@@ -11,145 +11,246 @@
 
 namespace spmul::cuda {
 
-/// Where this warp's share of a stage starts.
-template <MmaTile Tile>
-struct WarpPlace {
-  int feature = threadIdx.x / 32 % Tile.feature_warps * (Tile.features / Tile.feature_warps);
-  int token = threadIdx.x / 32 / Tile.feature_warps % Tile.token_warps * (Tile.tokens / Tile.token_warps);
-  int slice = threadIdx.x / 32 / Tile.feature_warps / Tile.token_warps;
-};
-
-/// Each thread fetches the metadata that it will give to the instruction. This is that word's offset in a stage.
-template <MmaTile Tile>
-__device__ __forceinline__ int own_word(int fragment, int block) {
-  return Tile.metadata_start() + 4 * ((block * Tile.feature_fragments() + fragment) * MmaTile::threads + threadIdx.x);
+/// Where a byte of a row lies in a box. Permuting each row's 16-byte units keeps ldmatrix free of bank conflicts.
+/// Padding would too, but cp.async slows down when a line of its source straddles two lines of shared memory.
+__device__ __forceinline__ unsigned swizzled(unsigned pitch, unsigned row, unsigned byte) {
+  return row * pitch + (byte ^ 16 * (pitch == 64 ? row / 2 % 4 : row % 8));
 }
 
-struct Strided {
-  const void* first;
-  std::int64_t token_stride, k_stride;
-  int cols;
+/// This thread's 16-byte column of a box of `Rows` rows, which moves along k.
+template <int Rows, int RowBytes>
+class RowCopier {
+  static constexpr int threads_per_row = RowBytes / 16, rows_at_once = MmaTile::threads / threads_per_row;
+  static_assert(rows_at_once % 8 == 0, "a thread's rows share one swizzle");
+
+ public:
+  /// `first` is the box's corner at k = 0, and `rows` counts from it to the matrix's end.
+  __device__ __forceinline__ RowCopier(const void* first, std::int64_t pitch, std::int64_t rows, int k_stage)
+      : from_(static_cast<const std::byte*>(first) + row() * pitch + std::int64_t{k_stage} * RowBytes + byte()),
+        step_(rows_at_once * pitch),
+        rows_left_(min(static_cast<int>(rows), Rows) - row()) {}
+
+  __device__ __forceinline__ void copy_whole(ptx::SharedAddress box) const {
+    for_each(box, [](ptx::SharedAddress to, const std::byte* from) { ptx::copy_async(to, from); });
+  }
+
+  /// For a box of which only `bytes` of each row exist.
+  __device__ __forceinline__ void copy_part(ptx::SharedAddress box, std::int64_t bytes) const {
+    const int own = static_cast<int>(std::clamp<std::int64_t>(bytes - byte(), 0, 16));
+    for_each(box, [&](ptx::SharedAddress to, const std::byte* from) { ptx::copy_async(to, from, own); });
+  }
+
+  __device__ __forceinline__ void prefetch() const {
+    for_each(0, [](ptx::SharedAddress, const std::byte* from) { ptx::prefetch_to_l2(from); });
+  }
+
+  __device__ __forceinline__ void advance() { from_ += RowBytes; }
+
+ private:
+  __device__ __forceinline__ static int row() { return threadIdx.x / threads_per_row; }
+  __device__ __forceinline__ static int byte() { return threadIdx.x % threads_per_row * 16; }
+
+  template <class Copy>
+  __device__ __forceinline__ void for_each(ptx::SharedAddress box, Copy copy) const {
+    const std::byte* from = from_;
+#pragma unroll
+    for (int below = 0; below < Rows; below += rows_at_once, from += step_) {
+      if (below < rows_left_) copy(box + swizzled(RowBytes, row(), byte()) + below * RowBytes, from);
+    }
+  }
+
+  const std::byte* from_;
+  std::int64_t step_;
+  int rows_left_;
 };
 
-struct Panel {
-  std::uint32_t* words;
-  int tokens, row_words, pitch;
+/// A stage's metadata is a patch of 32 rows for each block along k and each 32 features. Each thread copies 16 bytes.
+template <MmaTile Tile>
+class MetadataCopier {
+  static constexpr int patch_rows = 32, patch_words = 64, patches = Tile.features / patch_rows;
+  static_assert(2 * Tile.depth() * patches * patch_words / 4 <= MmaTile::threads);
+
+ public:
+  __device__ __forceinline__ MetadataCopier(const PackedView& weight, Origin origin, int k_stage) {
+    const int patch = threadIdx.x / (patch_words / 4), word = threadIdx.x % (patch_words / 4) * 4;
+    stage_blocks_ = Tile.depth() * metadata_blocks_per_slice(weight.type);
+    const int block = k_stage * stage_blocks_ + patch / patches, row = origin.feature + patch % patches * patch_rows;
+    from_ = weight.words(origin.batch) + weight.word_of(row, std::int64_t{block} * metadata::block_groups) +
+            (weight.is_eight_bit() ? word : word / 32 * metadata::half_words + word % 32);
+    step_ = weight.block_start(0, stage_blocks_);
+    blocks_left_ = static_cast<int>(weight.col_blocks()) - block;
+    has_work_ = patch / patches < stage_blocks_;
+  }
+
+  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress to) {
+    if (has_work_) ptx::copy_async(to + 16 * threadIdx.x, from_, blocks_left_ > 0 ? 16 : 0);
+    from_ += step_;
+    blocks_left_ -= stage_blocks_;
+  }
+
+  /// Where a lane finds its word for the 16 rows from `feature`, in bytes.
+  __device__ __forceinline__ static int offset_of(bool eight_bit, int block, int feature, int lane) {
+    const int word = metadata::word_of_lane(eight_bit, feature % patch_rows, lane);
+    return 4 * ((block * patches + feature / patch_rows) * patch_words + word / metadata::half_words * 32 +
+                word % metadata::half_words);
+  }
+
+ private:
+  const std::uint32_t* from_;
+  std::int64_t step_;
+  int stage_blocks_, blocks_left_;
+  bool has_work_;
+};
+
+template <MmaTile Tile>
+class KeptCopier {
+  static constexpr int row_bytes = Tile.depth() * slice_value_bytes;
+
+ public:
+  __device__ __forceinline__ KeptCopier(const PackedView& weight, Origin origin, int k_stage)
+      : values_(weight.values(origin.batch, origin.feature), weight.row_bytes(), weight.rows - origin.feature, k_stage),
+        metadata_(weight, origin, k_stage) {}
+
+  __device__ __forceinline__ void prefetch() const { values_.prefetch(); }
+
+  template <bool IsWhole>
+  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const PackedView& weight, int k_stage) {
+    if constexpr (IsWhole) {
+      values_.copy_whole(stage + Tile.values_start());
+    } else {
+      values_.copy_part(stage + Tile.values_start(), weight.row_bytes() - std::int64_t{k_stage} * row_bytes);
+    }
+    values_.advance();
+    metadata_.copy_and_advance(stage + Tile.metadata_start());
+  }
+
+ private:
+  RowCopier<Tile.features, row_bytes> values_;
+  MetadataCopier<Tile> metadata_;
+};
+
+/// A quantized weight's share of a stage is one run of records for each band. The bands divide the threads.
+template <MmaTile Tile>
+class RecordCopier {
+  static constexpr int band_threads = MmaTile::threads / (Tile.features / RecordLayout::rows), step = 16 * band_threads;
+  static constexpr int most_bytes = Tile.k_warps() * RecordLayout{8, 4}.bytes();
+
+ public:
+  __device__ __forceinline__ RecordCopier(const PackedView& weight, Origin origin, int k_stage)
+      : run_bytes_(Tile.k_warps() * weight.record().bytes()) {
+    // A band beyond the last repeats it.
+    const int row = min(origin.feature + band() * RecordLayout::rows, static_cast<int>(weight.rows) - 1);
+    from_ = reinterpret_cast<const std::byte*>(weight.record_at(origin.batch, row, 0)) +
+            std::int64_t{k_stage} * run_bytes_ + byte();
+  }
+
+  __device__ __forceinline__ void prefetch() const { ptx::prefetch_to_l2(from_); }
+
+  template <bool IsWhole>
+  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const PackedView& weight, int k_stage) {
+    const ptx::SharedAddress to = stage + Tile.metadata_start() + band() * run_bytes_ + byte();
+#pragma unroll
+    for (int i = 0; i < most_bytes; i += step) {
+      if (byte() + i >= run_bytes_) break;
+      if constexpr (IsWhole) {
+        ptx::copy_async(to + i, from_ + i);
+      } else {
+        const std::int64_t bytes = (weight.band_records() - k_stage * Tile.k_warps()) * weight.record().bytes();
+        ptx::copy_async(to + i, from_ + i, byte() + i < bytes ? 16 : 0);
+      }
+    }
+    from_ += run_bytes_;
+  }
+
+ private:
+  __device__ __forceinline__ static int band() { return threadIdx.x / band_threads; }
+  __device__ __forceinline__ static int byte() { return threadIdx.x % band_threads * 16; }
+
+  const std::byte* from_;
+  int run_bytes_;
 };
 
 /// Fetches x an element at a time, for any strides. Neighbouring lanes follow the axis whose elements lie closer.
-/// Inlined, its addresses would crowd the sums out of the registers.
 template <class Bits>
-__device__ __noinline__ void gather(Strided x, int k_stage, Panel panel) {
-  constexpr int per_word = 4 / sizeof(Bits), words_at_once = 4, step = 8;
-  const bool along_tokens = panel.tokens >= step && llabs(x.token_stride) < llabs(x.k_stride);
-  const int first_word = along_tokens ? threadIdx.x / 32 : threadIdx.x % step;
+__device__ __forceinline__ void gather(const View& x, Origin origin, int first_col, int most_tokens, int row_words,
+                                       ptx::SharedAddress box) {
+  constexpr int per_word = 4 / sizeof(Bits), words_at_once = sizeof(Bits) == 1 ? 2 : 4, step = 8;
+  const int tokens = min(most_tokens, static_cast<int>(x.rows) - origin.token), cols = x.cols;
+  const std::int64_t stride = x.col_stride;
+  const bool along_tokens = tokens >= step && llabs(x.row_stride) < llabs(stride);
 #pragma unroll 1
-  for (int token = along_tokens ? threadIdx.x % 32 : threadIdx.x / step; token < panel.tokens; token += 32) {
-    const Bits* row = static_cast<const Bits*>(x.first) + token * x.token_stride;
+  for (int token = along_tokens ? threadIdx.x % 32 : threadIdx.x / step; token < tokens; token += 32) {
+    const Bits* row = &x.at<Bits>(origin.batch, origin.token + token, 0);
 #pragma unroll 1
-    for (int word = first_word; word < panel.row_words; word += words_at_once * step) {
+    for (int word = along_tokens ? threadIdx.x / 32 : threadIdx.x % step; word < row_words;
+         word += words_at_once * step) {
       std::uint32_t bits[words_at_once]{};
 #pragma unroll
       for (int i = 0; i < words_at_once * per_word; ++i) {
-        const int k = (k_stage * panel.row_words + word + i / per_word * step) * per_word + i % per_word;
-        if (k < x.cols) bits[i / per_word] |= std::uint32_t{row[k * x.k_stride]} << (i % per_word * 8 * sizeof(Bits));
+        const int col = first_col + (word + i / per_word * step) * per_word + i % per_word;
+        if (col < cols) bits[i / per_word] |= std::uint32_t{row[col * stride]} << (i % per_word * 8 * sizeof(Bits));
       }
 #pragma unroll
-      for (int i = 0; i < words_at_once; ++i) panel.words[token * panel.pitch + word + i * step] = bits[i];
+      for (int i = 0; i < words_at_once; ++i)
+        ptx::store_shared(box + swizzled(4 * row_words, token, 4 * (word + i * step)), bits[i]);
     }
   }
 }
 
 template <MmaTile Tile>
 class MmaLoader {
-  static constexpr int x_row_bytes = Tile.depth() * slice_bytes, value_row_bytes = Tile.depth() * slice_value_bytes;
+  static constexpr int x_row_bytes = Tile.depth() * slice_bytes;
 
  public:
-  __device__ __forceinline__ MmaLoader(const Job& job, Origin origin)
+  /// For the stages from `first` to `end` along k.
+  __device__ __forceinline__ MmaLoader(const Job& job, Origin origin, int first, int end)
       : job_(job),
         origin_(origin),
-        x_is_aligned_(job.x.has_aligned_rows(16)),
-        values_{job.weight.values(origin.batch, origin.feature), job.weight.row_bytes(), job.weight.row_bytes(),
-                static_cast<int>(job.features()) - origin.feature} {
-    const int element = size_of(job.weight.type);
-    x_ = {static_cast<const std::byte*>(job.x.data) + job.x.offset(origin.batch, origin.token, 0) * element,
-          job.x.row_stride * element, job.x.cols * element, static_cast<int>(job.tokens()) - origin.token};
+        weight_(job.weight, origin, first),
+        x_(static_cast<const std::byte*>(job.x.data) +
+               job.x.offset(origin.batch, origin.token, 0) * size_of(job.x.type),
+           job.x.row_stride * size_of(job.x.type), job.tokens() - origin.token, first),
+        k_stage_(first),
+        end_(end),
+        whole_end_(job.x.has_aligned_rows(16)
+                       ? min(end, static_cast<int>(job.x.cols * size_of(job.x.type) / x_row_bytes))
+                       : 0) {}
+
+  /// Starts the first values on their way into L2, which is safe before the previous kernel has ended.
+  __device__ __forceinline__ void prefetch() const {
+    if (k_stage_ < whole_end_) weight_.prefetch();
   }
 
-  /// Into L2, which is safe before the previous kernel has ended.
-  __device__ __forceinline__ void prefetch_values(int stages) const {
-    constexpr int threads_per_row = MmaTile::threads / Tile.features;
-    const int row = threadIdx.x / threads_per_row;
-    const std::int64_t end = row < values_.count ? std::min<std::int64_t>(stages * value_row_bytes, values_.bytes) : 0;
-#pragma unroll 1
-    for (int byte = threadIdx.x % threads_per_row * 128; byte < end; byte += threads_per_row * 128) {
-      ptx::prefetch_to_l2(values_.first + row * values_.pitch + byte);
+  /// Starts the next stage's copies as one group, which is empty when there is no such stage.
+  template <class Bits>
+  __device__ __forceinline__ void load_next(ptx::SharedAddress stage) {
+    if (k_stage_ < whole_end_) {
+      weight_.template copy_and_advance<true>(stage, job_.weight, k_stage_);
+      x_.copy_whole(stage);
+    } else if (k_stage_ < end_) {
+      weight_.template copy_and_advance<false>(stage, job_.weight, k_stage_);
+      load_irregular_x<Bits>(stage);
     }
-  }
-
-  __device__ __forceinline__ void load(int k_stage, std::uint32_t* stage) const {
-    const ptx::SharedAddress start = ptx::shared_address(stage);
-    copy_rows<Tile.features, value_row_bytes, Tile.value_pitch()>(values_, k_stage, start + Tile.values_start());
-    copy_metadata(k_stage, stage);
-    if (x_is_aligned_) return copy_rows<Tile.tokens, x_row_bytes, Tile.x_pitch()>(x_, k_stage, start);
-    const Panel panel{stage, std::min(x_.count, Tile.tokens), x_row_bytes / 4, Tile.x_pitch() / 4};
-    const Strided x{x_.first, job_.x.row_stride, job_.x.col_stride, static_cast<int>(job_.x.cols)};
-    switch (size_of(job_.weight.type)) {
-      case 1: return gather<std::uint8_t>(x, k_stage, panel);
-      case 2: return gather<std::uint16_t>(x, k_stage, panel);
-      default: return gather<std::uint32_t>(x, k_stage, panel);
-    }
+    ptx::commit_copies();
+    x_.advance();
+    ++k_stage_;
   }
 
  private:
-  struct Rows {
-    const std::byte* first;
-    std::int64_t pitch, bytes;
-    int count;
-  };
-
-  template <int Count, int RowBytes, int Pitch>
-  __device__ __forceinline__ static void copy_rows(const Rows& rows, int k_stage, ptx::SharedAddress to) {
-    constexpr int threads_per_row = RowBytes / 16, rows_at_once = MmaTile::threads / threads_per_row;
-    static_assert(Count % rows_at_once == 0);
-    const int first_row = threadIdx.x / threads_per_row, byte = threadIdx.x % threads_per_row * 16;
-    const std::int64_t offset = std::int64_t{k_stage} * RowBytes + byte;
-    const int bytes = static_cast<int>(std::clamp<std::int64_t>(rows.bytes - offset, 0, 16));
-    const std::byte* from = rows.first + first_row * rows.pitch + (bytes > 0 ? offset : 0);
-#pragma unroll
-    for (int row = 0; row < Count; row += rows_at_once, from += rows_at_once * rows.pitch) {
-      if (first_row + row < rows.count) ptx::copy_async_16(to + (first_row + row) * Pitch + byte, from, bytes);
-    }
-  }
-
-  __device__ __forceinline__ void copy_metadata(int k_stage, std::uint32_t* stage) const {
-    const PackedView& weight = job_.weight;
-    const WarpPlace<Tile> place;
-    const int blocks = metadata_blocks_per_slice(weight.type);
-    const int first_row = origin_.feature % metadata::block_rows + place.feature;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      const int col_block = (k_stage * Tile.depth() + place.slice) * blocks + block;
-      const std::uint32_t* words =
-          weight.words(origin_.batch) + weight.block_start(origin_.feature / metadata::block_rows, col_block);
-#pragma unroll
-      for (int fragment = 0; fragment < Tile.feature_fragments(); ++fragment) {
-        std::uint32_t* to = stage + own_word<Tile>(fragment, block) / 4;
-        if (col_block < weight.col_blocks()) {
-          ptx::copy_async_4(
-              ptx::shared_address(to),
-              words + metadata::word_of_lane(weight.is_eight_bit(), first_row + 16 * fragment, threadIdx.x % 32));
-        } else {
-          *to = metadata::padding_word;
-        }
-      }
-    }
+  template <class Bits>
+  __device__ __forceinline__ void load_irregular_x(ptx::SharedAddress stage) const {
+    const View& x = job_.x;
+    if (x.has_aligned_rows(16))
+      return x_.copy_part(stage, x.cols * size_of(x.type) - std::int64_t{k_stage_} * x_row_bytes);
+    gather<Bits>(x, origin_, k_stage_ * (x_row_bytes / sizeof(Bits)), Tile.tokens, x_row_bytes / 4, stage);
   }
 
   const Job& job_;
   Origin origin_;
-  bool x_is_aligned_;
-  Rows values_, x_;
+  std::conditional_t<Tile.is_quantized, RecordCopier<Tile>, KeptCopier<Tile>> weight_;
+  RowCopier<Tile.tokens, x_row_bytes> x_;
+  int k_stage_, end_;
+  int whole_end_;  ///< The stages before this are whole and aligned.
 };
 
 }  // namespace spmul::cuda

@@ -27,7 +27,7 @@ __device__ __forceinline__ void stage_sums(const Job& job, int first_feature) {
 }
 
 template <std::size_t Index>
-__global__ void __launch_bounds__(threads_of(narrow_tiles[Index]))
+__global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[Index].blocks_by_registers())
     narrow_kernel(const __grid_constant__ HopperJob launch) {
   constexpr HopperTile Tile = narrow_tiles[Index];
   constexpr int consumer_threads = 128 * Tile.consumers();
@@ -38,33 +38,24 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]))
   const ClusterPlace place(launch);
   const Origin origin = place.origin<Tile>(launch, place.cluster);
   const int split = launch.config.split;
-  const int first = launch.k_stages * place.part / split, end = launch.k_stages * (place.part + 1) / split;
+  const int first = launch.split.starts[place.part], end = launch.split.starts[place.part + 1];
   const int warp = ptx::warp_index();
   const bool is_producer = warp == consumer_threads / 32;
-  const bool has_peers = launch.cluster_tiles() * split > 1;
 
-  if (launch.trigger == 0) ptx::let_next_kernel_start();
-  if (is_producer) {
-    if (ptx::elect_one()) {
-      ptx::prefetch_map(launch.x);
-      Producer<Tile>(launch, place).prefetch_weight(origin, first, min(end, first + launch.prefetch_stages));
-    }
-    shared.init_ring(launch);
+  ptx::let_next_kernel_start();
+  if (warp == 0) shared.init_ring(launch);
+  if (is_producer && ptx::elect_one()) {
+    Producer<Tile>(launch, place).prefetch(origin, first);
   }
-  if (launch.cluster_tiles() > 1) {
-    ptx::cluster_arrive_relaxed();
-    ptx::cluster_wait();
-  }
+  if (launch.cluster_tiles() > 1) ptx::meet_cluster();
   __syncthreads();
   ptx::wait_for_previous_kernel();
-  if (launch.trigger == 1) ptx::let_next_kernel_start();
 
   if (is_producer) {
     if (ptx::elect_one()) Producer<Tile>(launch, place).load(origin, first, end);
     __syncwarp();
-    if (launch.trigger == 2) ptx::let_next_kernel_start();
+
   } else {
-    if (launch.trigger == 2) ptx::let_next_kernel_start();
     if (job.has_terms) shared.terms.load(job, origin, {static_cast<int>(threadIdx.x), consumer_threads});
     Consumer<Tile> consumer(launch, place, warp);
     consumer.multiply(end - first);
@@ -72,54 +63,30 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]))
     stage_sums<Tile>(job, consumer.first_feature() + warp % 4 * 16);
   }
 
-  if (has_peers) {
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
-  } else {
-    __syncthreads();
-  }
+  ptx::sync_cluster(launch.config.cluster_size());
   if (!is_producer) {
     const Team team{place.part * consumer_threads + static_cast<int>(threadIdx.x), split * consumer_threads};
     const int first_rank = place.feature + place.token * launch.config.cluster_features;
     finish_tile<Tile.features, Tile.tokens, Card::max_cluster>(
         job, shared.terms.from(0, 0), origin, team, split, [&](int part, int word) {
-          const ptx::SharedAddress sums = ptx::shared_address(shared.stages() + word);
-          return ptx::load_from_cluster(ptx::in_block(sums, first_rank + part * launch.cluster_tiles()));
+          return ptx::load_from_block(first_rank + part * launch.cluster_tiles(),
+                                      ptx::shared_address(shared.stages() + word));
         });
   }
-  if (split > 1) {  // The others may still be reading this block's sums.
-    ptx::cluster_arrive_relaxed();
-    ptx::cluster_wait();
-  }
+  if (split > 1) ptx::meet_cluster();  // The others may still be reading this block's sums.
 }
 
 }  // namespace
 
 void launch_narrow(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
-  visit_tile<narrow_tiles>(config, [&]<std::size_t Index>() {
+  visit_tile<narrow_tiles>(config, product.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = narrow_tiles[Index];
     const HopperJob launch(product, config, tile, hardware.multiprocessors);
-    const int cluster = launch.cluster_tiles() * config.split;
+    const int cluster = config.cluster_size();
     const Grid grid{launch.schedule.steps() * cluster, threads_of(tile),
-                    narrow_shared_bytes(tile, product.weight.type, config.stages), cluster};
+                    narrow_shared_bytes(tile, Format::of(product.weight), config.stages), cluster};
     launch_overlapped<narrow_kernel<Index>>(queue, hardware, grid, launch);
   });
-}
-
-int count_resident_clusters(int size, const Card& card) {
-  check(
-      cudaFuncSetAttribute(narrow_kernel<0>, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes_per_block),
-      "loading a kernel");
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
-  const cudaLaunchConfig_t config{.gridDim = dim3(size * card.multiprocessors),
-                                  .blockDim = dim3(threads_of(narrow_tiles[0])),
-                                  .dynamicSmemBytes = static_cast<std::size_t>(card.shared_bytes_per_block),
-                                  .attrs = &cluster,
-                                  .numAttrs = 1};
-  int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, narrow_kernel<0>, &config), "counting the GPU's clusters");
-  return clusters;
 }
 
 }  // namespace spmul::cuda

@@ -11,15 +11,14 @@ namespace spmul::cuda {
 
 struct Hardware : Card {
   /// By cluster size, for blocks that fill a multiprocessor. A cluster cannot span two of the card's groups of
-  /// multiprocessors, so large ones leave some idle. All 0 on a card without the Hopper kernels.
+  /// multiprocessors, so large ones leave some idle. All 0 before Hopper.
   std::array<int, max_cluster + 1> resident_clusters{};
 
-  [[nodiscard]] bool is_hopper() const { return compute_capability == 90; }
+  /// Overlapped launches came with clusters.
+  [[nodiscard]] bool has_clusters() const { return resident_clusters[1] > 0; }
+  [[nodiscard]] bool is_hopper() const { return compute_capability == 90 && has_clusters(); }
 
-  /// The shared memory that each of `blocks` on one multiprocessor can have. The driver takes 1 KB a block.
-  [[nodiscard]] int shared_bytes_for(int blocks) const {
-    return std::min(shared_bytes_per_multiprocessor / blocks - 1024, shared_bytes_per_block);
-  }
+  /// On one multiprocessor. The driver takes 1 KB for each block.
   [[nodiscard]] int blocks_that_fit(int shared_bytes) const {
     return shared_bytes_per_multiprocessor / (shared_bytes + 1024);
   }
@@ -28,7 +27,7 @@ struct Hardware : Card {
 struct Problem {
   enum class Input : std::uint8_t { k_contiguous, tokens_contiguous, irregular };
 
-  Type type{};
+  Format format;
   std::int64_t batches = 1, weights = 1, features = 0, tokens = 0, slices = 0;
   int out_bytes = 0;
   Input input = Input::k_contiguous;
@@ -45,7 +44,7 @@ struct Problem {
     } else if (size_of(weight.type) == 2 && tma_can_address(product.x.transposed())) {
       input = Input::tokens_contiguous;
     }
-    return {.type = weight.type,
+    return {.format = Format::of(weight),
             .batches = product.batches(),
             .weights = weight.batches,
             .features = product.features(),

@@ -14,10 +14,32 @@ namespace spmul::cuda {
 inline constexpr int slice_bytes = 128;
 inline constexpr int slice_value_bytes = slice_bytes / 2;
 
+inline constexpr int slices_per_record = 2 * RecordLayout::cols / slice_bytes;
+
 constexpr int metadata_blocks_per_slice(Type type) { return size_of(type) == 1 ? 2 : 1; }
 constexpr std::int64_t slices_of(const PackedLayout& weight) {
   return ceil_div(weight.cols * size_of(weight.type), slice_bytes);
 }
+
+/// What the size of a weight's tile depends on.
+struct Format {
+  Type type{};
+  int record_bytes = 0;  ///< Of a quantized weight.
+
+  static constexpr Format of(const PackedLayout& weight) {
+    return {weight.type, weight.is_quantized() ? weight.record().bytes() : 0};
+  }
+
+  [[nodiscard]] constexpr bool is_quantized() const { return record_bytes != 0; }
+
+  /// The bytes that go with the values of some features and slices: their metadata, or their whole records.
+  [[nodiscard]] constexpr int metadata_bytes(int features, int slices) const {
+    if (is_quantized()) return features / RecordLayout::rows * (slices / slices_per_record) * record_bytes;
+    return features * metadata::block_groups / 2 * slices * metadata_blocks_per_slice(type);
+  }
+
+  bool operator==(const Format&) const = default;
+};
 
 /// A tile of raw sums in shared memory, in either orientation, with 4 words of padding a line against bank conflicts.
 constexpr int staged_sum_bytes(int features, int tokens) {
@@ -32,7 +54,7 @@ struct HopperTile {
 
   int features, tokens;
   int depth;  ///< Slices in a stage.
-  int variant = 0;
+  bool is_quantized = false;
 
   /// Warpgroups that multiply, and how many bands of 64 features each has.
   [[nodiscard]] constexpr int consumers() const { return features == 64 ? 1 : 2; }
@@ -40,46 +62,79 @@ struct HopperTile {
   [[nodiscard]] constexpr int accumulators() const { return bands() * tokens / 2; }
 
   /// fp8's partial sums need a second set of accumulators.
-  [[nodiscard]] constexpr bool can_promote() const { return accumulators() <= 96; }
+  [[nodiscard]] constexpr bool can_promote() const { return !is_quantized && accumulators() <= 96; }
   /// An x whose tokens are contiguous arrives in slabs of 64 tokens.
-  [[nodiscard]] constexpr bool can_transpose() const { return tokens % 64 == 0; }
+  [[nodiscard]] constexpr bool can_transpose() const { return !is_quantized && tokens % 64 == 0; }
   /// The general epilogue needs more registers than the largest tiles leave.
   [[nodiscard]] constexpr bool has_general_epilogue() const { return accumulators() <= 128; }
 
+  /// How many blocks of the narrow kernel a multiprocessor's registers hold.
+  [[nodiscard]] constexpr int blocks_by_registers() const {
+    if (accumulators() > 32) return 2 / consumers();
+    if (accumulators() > 16 || (is_quantized && consumers() == 2)) return 4 / consumers();
+    return is_quantized ? 5 : 6 / consumers();
+  }
+
   // A stage is x, then the values, then the metadata.
   [[nodiscard]] constexpr int x_bytes() const { return depth * tokens * slice_bytes; }
-  [[nodiscard]] constexpr int value_bytes() const { return depth * features * slice_value_bytes; }
+  [[nodiscard]] constexpr int value_bytes() const { return is_quantized ? 0 : depth * features * slice_value_bytes; }
   [[nodiscard]] constexpr int metadata_block_bytes() const { return features * metadata::block_groups / 2; }
-  [[nodiscard]] constexpr int loaded_bytes(Type type) const {
-    return x_bytes() + value_bytes() + depth * metadata_blocks_per_slice(type) * metadata_block_bytes();
+  [[nodiscard]] constexpr int loaded_bytes(Format format) const {
+    return x_bytes() + value_bytes() + format.metadata_bytes(features, depth);
   }
   /// The swizzle repeats every 1024 bytes.
-  [[nodiscard]] constexpr int stage_bytes(Type type) const { return round_up(loaded_bytes(type), 1024); }
+  [[nodiscard]] constexpr int stage_bytes(Format format) const { return round_up(loaded_bytes(format), 1024); }
 
   /// The barriers and the epilogue's terms, which precede the stages.
   [[nodiscard]] constexpr int header_bytes() const {
     return round_up(16 * (most_stages + 1) + term_bytes(features, tokens), 1024);
   }
-  [[nodiscard]] constexpr int pipeline_bytes(Type type, int stages) const {
-    return header_bytes() + stages * stage_bytes(type);
+  [[nodiscard]] constexpr int pipeline_bytes(Format format, int stages) const {
+    return header_bytes() + stages * stage_bytes(format);
   }
 };
 
 inline constexpr std::array narrow_tiles{
-    HopperTile{64, 8, 2},    HopperTile{64, 16, 2},  HopperTile{64, 32, 2},   HopperTile{64, 64, 2},
-    HopperTile{64, 128, 2},  HopperTile{128, 32, 2}, HopperTile{128, 64, 2},  HopperTile{128, 128, 2},
-    HopperTile{128, 256, 1}, HopperTile{256, 64, 2}, HopperTile{256, 128, 1},
+
+    HopperTile{64, 16, 2},
+    HopperTile{64, 32, 2},
+    HopperTile{64, 64, 2},
+
+    HopperTile{128, 32, 2},
+    HopperTile{128, 64, 2},
+    HopperTile{128, 128, 2},
+    HopperTile{128, 256, 1},
+    HopperTile{256, 64, 2},
+
+    // For quantized weights.
+    HopperTile{64, 8, 4, true},
+    HopperTile{64, 16, 4, true},
+
+    HopperTile{128, 16, 4, true},
+
+    HopperTile{128, 32, 4, true},
+    HopperTile{128, 64, 2, true},
+    HopperTile{128, 128, 2, true},
 };
 
 inline constexpr std::array wide_tiles{
-    HopperTile{128, 128, 2},    HopperTile{128, 192, 1, 2}, HopperTile{128, 256, 1},    HopperTile{256, 96, 1, 2},
-    HopperTile{256, 128, 1},    HopperTile{256, 160, 1},    HopperTile{256, 192, 1, 2}, HopperTile{384, 128, 1, 2},
-    HopperTile{256, 128, 2, 3}, HopperTile{128, 256, 1, 2}, HopperTile{256, 128, 1, 2},
+    HopperTile{128, 128, 2},
+    HopperTile{128, 192, 1},
+    HopperTile{128, 256, 1},
+    HopperTile{256, 96, 1},
+    HopperTile{256, 128, 1},
+    HopperTile{256, 160, 1},
+    HopperTile{256, 192, 1},
+    HopperTile{384, 128, 1},
+    // For quantized weights.
+    HopperTile{128, 128, 2, true},
+    HopperTile{256, 128, 2, true},
+
 };
 
 /// The narrow kernel's sums reuse its stages.
-constexpr int narrow_shared_bytes(HopperTile tile, Type type, int stages) {
-  return std::max(tile.pipeline_bytes(type, stages),
+constexpr int narrow_shared_bytes(HopperTile tile, Format format, int stages) {
+  return std::max(tile.pipeline_bytes(format, stages),
                   tile.header_bytes() + staged_sum_bytes(tile.features, tile.tokens));
 }
 
@@ -92,45 +147,66 @@ inline constexpr int fewest_slots = 3, most_slots = 12;
 static_assert(staged_sum_bytes(features, tokens) <= fewest_slots * slot_bytes);
 }  // namespace chunk
 
-constexpr int wide_slots(HopperTile tile, Type type, int stages, int shared_bytes) {
-  return std::min((shared_bytes - tile.pipeline_bytes(type, stages)) / tile.consumers() / chunk::slot_bytes,
+constexpr int wide_slots(HopperTile tile, Format format, int stages, int shared_bytes) {
+  return std::min((shared_bytes - tile.pipeline_bytes(format, stages)) / tile.consumers() / chunk::slot_bytes,
                   chunk::most_slots);
 }
 
 /// The mma.sp kernel's 8 warps divide a tile's features, its tokens and the slices of each stage.
 struct MmaTile {
-  static constexpr int threads = 256, most_stages = 6;
+  static constexpr int threads = 256;
 
   int features, tokens;
   int feature_warps, token_warps;
+  int stages;
+  bool is_quantized = false;
 
-  [[nodiscard]] constexpr int depth() const { return threads / 32 / feature_warps / token_warps; }
+  [[nodiscard]] constexpr int k_warps() const { return threads / 32 / feature_warps / token_warps; }
+  /// Slices in a stage: one for each of those warps, or a record's.
+  [[nodiscard]] constexpr int depth() const { return k_warps() * (is_quantized ? slices_per_record : 1); }
   /// A warp's share, in instructions of 16 features by 8 tokens.
   [[nodiscard]] constexpr int feature_fragments() const { return features / feature_warps / 16; }
   [[nodiscard]] constexpr int token_fragments() const { return tokens / token_warps / 8; }
 
-  // An odd number of 16-byte units a row keeps ldmatrix free of bank conflicts.
-  [[nodiscard]] constexpr int x_pitch() const { return depth() * slice_bytes + 16; }
-  [[nodiscard]] constexpr int value_pitch() const { return depth() * slice_value_bytes + 16; }
-  [[nodiscard]] constexpr int values_start() const { return tokens * x_pitch(); }
-  [[nodiscard]] constexpr int metadata_start() const { return values_start() + features * value_pitch(); }
-  [[nodiscard]] constexpr int stage_bytes(Type type) const {
-    return metadata_start() + threads * 4 * feature_fragments() * metadata_blocks_per_slice(type);
+  [[nodiscard]] constexpr int blocks_by_registers() const {
+    return feature_fragments() * token_fragments() <= 4 ? 3 : 2;
   }
-  [[nodiscard]] constexpr int shared_bytes(Type type, int stages) const {
-    return term_bytes(features, tokens) +
-           std::max(stages * stage_bytes(type), depth() * staged_sum_bytes(features, tokens));
+
+  [[nodiscard]] constexpr int x_pitch() const { return depth() * slice_bytes; }
+  [[nodiscard]] constexpr int value_pitch() const { return depth() * slice_value_bytes; }
+  [[nodiscard]] constexpr int values_start() const { return tokens * x_pitch(); }
+  [[nodiscard]] constexpr int metadata_start() const {
+    return values_start() + (is_quantized ? 0 : features * value_pitch());
+  }
+  [[nodiscard]] constexpr int stage_bytes(Format format) const {
+    return metadata_start() + format.metadata_bytes(features, depth());
+  }
+  [[nodiscard]] constexpr int header_bytes() const { return round_up(term_bytes(features, tokens), 128); }
+  [[nodiscard]] constexpr int shared_bytes(Format format) const {
+    return header_bytes() + std::max(stages * stage_bytes(format), k_warps() * staged_sum_bytes(features, tokens));
   }
 };
 
+/// Each fits the 99 KB that a block can have on the smallest cards.
 inline constexpr std::array mma_tiles{
-    MmaTile{32, 16, 2, 1}, MmaTile{32, 32, 2, 1},  MmaTile{32, 64, 1, 2},
-    MmaTile{64, 64, 2, 2}, MmaTile{128, 64, 4, 1}, MmaTile{128, 128, 4, 2},
+    MmaTile{32, 16, 2, 1, 4},
+    MmaTile{32, 32, 2, 1, 3},
+    MmaTile{64, 16, 4, 1, 6},
+
+    MmaTile{64, 64, 2, 2, 3},
+    MmaTile{128, 64, 4, 2, 4},
+    MmaTile{128, 128, 4, 2, 3},
+    // For quantized weights.
+    MmaTile{64, 8, 4, 1, 4, true},
+    MmaTile{64, 32, 4, 1, 3, true},
+    MmaTile{128, 64, 4, 2, 3, true},
 };
 
 /// The CUDA-core kernel gives a lane a feature, and its 8 warps take turns at blocks of 64 k.
 struct Fp32Tile {
   static constexpr int features = 32, warps = 8, block_cols = 64;
+
+  static constexpr bool is_quantized = false;
 
   int tokens;
 
@@ -146,13 +222,25 @@ inline constexpr std::array fp32_tiles{Fp32Tile{4}, Fp32Tile{32}};
 
 /// The tile that a configuration names, or null.
 template <class Tile, std::size_t Count>
-constexpr const Tile* find_tile(const std::array<Tile, Count>& tiles, const Config& config) {
+constexpr const Tile* find_tile(const std::array<Tile, Count>& tiles, const Config& config, Format format) {
   for (const Tile& tile : tiles) {
-    if constexpr (requires { tile.variant; })
-      if (tile.variant != (config.variant & 15)) continue;
-    if (tile.features == config.tile_features && tile.tokens == config.tile_tokens) return &tile;
+    if (tile.features == config.tile_features && tile.tokens == config.tile_tokens &&
+        tile.is_quantized == format.is_quantized())
+      return &tile;
   }
   return nullptr;
+}
+
+/// The least that a block needs. The configuration names a tile.
+constexpr int shared_bytes_of(const Config& config, Format format) {
+  switch (config.family) {
+    case Family::narrow: return narrow_shared_bytes(*find_tile(narrow_tiles, config, format), format, config.stages);
+    case Family::wide:
+      return find_tile(wide_tiles, config, format)->pipeline_bytes(format, config.stages) +
+             2 * chunk::fewest_slots * chunk::slot_bytes;
+    case Family::mma: return find_tile(mma_tiles, config, format)->shared_bytes(format);
+    default: return find_tile(fp32_tiles, config, format)->shared_bytes();
+  }
 }
 
 }  // namespace spmul::cuda

@@ -20,7 +20,7 @@ static_assert(consumer_threads * consumer_registers + (threads - consumer_thread
 
 template <HopperTile Tile, class Visit>
 __device__ __forceinline__ void for_each_tile(const HopperJob& launch, ClusterPlace place, Visit visit) {
-  const int clusters = gridDim.x / launch.cluster_tiles();
+  const int clusters = ptx::cluster_count();
   std::uint32_t parity = 0;
 #pragma unroll 1
   for (int step = place.cluster; step < launch.schedule.steps(); step += clusters, parity ^= 1) visit(step, parity);
@@ -29,11 +29,10 @@ __device__ __forceinline__ void for_each_tile(const HopperJob& launch, ClusterPl
 template <HopperTile Tile>
 __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace place) {
   Producer<Tile> producer(launch, place);
-  ptx::prefetch_map(launch.x);
-  producer.prefetch_weight(place.origin<Tile>(launch, place.cluster), 0, min(launch.k_stages, launch.prefetch_stages));
+  producer.prefetch(place.origin<Tile>(launch, place.cluster), 0);
   ptx::wait_for_previous_kernel();
   for_each_tile<Tile>(launch, place, [&](int step, std::uint32_t) {
-    producer.load(place.origin<Tile>(launch, step), 0, launch.k_stages);
+    producer.load(place.origin<Tile>(launch, step), 0, launch.split.starts[1]);
   });
   producer.wait_for_peers();
 }
@@ -58,7 +57,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   if (launch.slots != 0 && threadIdx.x == 0) ptx::prefetch_map(launch.out);
   ptx::wait_for_previous_kernel();
   for_each_tile<Tile>(launch, place, [&](int step, std::uint32_t parity) {
-    consumer.multiply(launch.k_stages);
+    consumer.multiply(launch.split.starts[1]);
     if (launch.job.has_terms) shared.terms_full.wait(parity);
     writer.write(place.origin<Tile>(launch, step));
     if (launch.job.has_terms) shared.terms_empty.arrive();
@@ -84,10 +83,7 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
     }
     shared.init_ring(launch);
   }
-  if (launch.cluster_tiles() > 1) {
-    ptx::cluster_arrive_relaxed();
-    ptx::cluster_wait();
-  }
+  if (launch.cluster_tiles() > 1) ptx::meet_cluster();
   __syncthreads();
 
   if (warp < consumer_threads / 32) {
@@ -106,13 +102,13 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
 }  // namespace
 
 void launch_wide(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
-  visit_tile<wide_tiles>(config, [&]<std::size_t Index>() {
+  visit_tile<wide_tiles>(config, product.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = wide_tiles[Index];
     const int cluster = config.cluster_features * config.cluster_tokens;
     const int resident = hardware.resident_clusters.at(cluster);
     HopperJob launch(product, config, tile, resident * cluster);
     if (can_store_through_tma(product)) {
-      launch.map_output(wide_slots(tile, product.weight.type, config.stages, hardware.shared_bytes_per_block));
+      launch.map_output(wide_slots(tile, Format::of(product.weight), config.stages, hardware.shared_bytes_per_block));
     }
     const Grid grid{std::min(launch.schedule.steps(), resident) * cluster, threads, hardware.shared_bytes_per_block,
                     cluster};

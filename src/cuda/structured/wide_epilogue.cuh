@@ -63,8 +63,9 @@ class ChunkWriter {
 #pragma unroll
     for (int i = 0; i < chunk_registers; i += 4) staged.store_fragment(tile, warp_ % 4 * 16, 2 * i, sums + i);
     sync_warpgroup();
-    finish_local_tile<chunk::features, chunk::tokens, 1>(launch_.job, terms, origin,
-                                                         {static_cast<int>(threadIdx.x % 128), 128}, tile);
+    detail::finish_generally<chunk::features, chunk::tokens, 1>(
+        launch_.job, terms, origin, {static_cast<int>(threadIdx.x % 128), 128}, 1,
+        [&](int, int word) { return *reinterpret_cast<const uint4*>(tile + word); });
     sync_warpgroup();
   }
 
@@ -96,8 +97,7 @@ class ChunkWriter {
 #pragma unroll
       for (int i = 0; i < chunk_registers; ++i) values[i] = function(i);
     };
-    each([&](int i) { return __uint_as_float(sums[i]); });
-    if (job.weight.type == Type::int8) each([&](int i) { return sum_as_float(job, sums[i]); });
+    sums_to_floats(job, sums, values);
     if (job.has_terms) {
       const int lane = threadIdx.x % 32;
       const float2 *by_feature = terms.by_feature + warp_ % 4 * 16 + lane / 4,
@@ -110,16 +110,7 @@ class ChunkWriter {
       }
       activate_fast(job.epilogue.activation, values);
     }
-    const auto pack = [&](auto round_pair) {
-#pragma unroll
-      for (int i = 0; i < chunk_registers / 2; ++i)
-        pairs[i] = bit_cast<std::uint32_t>(round_pair(values[2 * i], values[2 * i + 1]));
-    };
-    if (job.out.type == Type::bf16) {
-      pack([](float low, float high) { return __floats2bfloat162_rn(low, high); });
-    } else {
-      pack([](float low, float high) { return __floats2half2_rn(low, high); });
-    }
+    round_pairs(job, values, pairs);
   }
 
   /// Lays a chunk out as TMA's swizzled box. Each stmatrix takes 16 features by 16 tokens.
@@ -141,7 +132,7 @@ class ChunkWriter {
 
   /// This warpgroup's share of what follows the ring.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t* slots(int count) const {
-    const int ring_bytes = launch_.config.stages * Tile.stage_bytes(launch_.job.weight.type);
+    const int ring_bytes = launch_.config.stages * launch_.stage_bytes;
     return shared_header<Tile>().stages() + (ring_bytes + warp_ / 4 * count * chunk::slot_bytes) / 4;
   }
 

@@ -109,6 +109,17 @@ INSTANTIATE_TEST_SUITE_P(Types, GpuPlans, testing::ValuesIn(every_type),
 
 class GpuMultiply : public GpuTest {};
 
+TEST_F(GpuMultiply, EveryPlanIsExactOnQuantizedWeights) {
+  for (const auto& [type, bits, group_size] :
+       {std::tuple{Type::bf16, 4, 128}, {Type::fp16, 4, 32}, {Type::bf16, 8, 64}, {Type::fp16, 8, 0}}) {
+    Recipe recipe = plain(type, 328, 136, 1128);
+    recipe.bits = bits;
+    recipe.group_size = group_size;
+    Trial trial(gpu(), recipe, 7);
+    expect_every_plan_right(trial);
+  }
+}
+
 TEST_F(GpuMultiply, PersistentBlocksTakeManyTiles) {
   for (const Type out_type : {Type::bf16, Type::fp32}) {
     Recipe recipe = plain(Type::bf16, 264, 136, 136);

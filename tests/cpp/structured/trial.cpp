@@ -75,6 +75,10 @@ Recipe Recipe::draw(Random& random, std::int64_t features, std::int64_t tokens, 
   r.type = random.pick({Type::fp16, Type::bf16, Type::fp32, Type::int8, Type::fp8_e4m3, Type::fp8_e5m2});
   r.out_type = draw_out_type(random, r.type);
   r.pattern = r.type == Type::fp32 && !random.one_in(3) ? Pattern::one_of_two : Pattern::two_of_four;
+  if (size_of(r.type) == 2 && random.one_in(2)) {
+    r.bits = random.pick({4, 8});
+    r.group_size = random.pick({0, 32, 64, 128, 256});
+  }
   if (random.one_in(4)) {
     r.weight_batches = random.pick({1, 3});
     r.x_batches = r.weight_batches == 1 ? 3 : random.pick({1, 3});
@@ -96,6 +100,7 @@ std::ostream& operator<<(std::ostream& out, const Recipe& r) {
       << static_cast<int>(r.x_layout) << " and " << static_cast<int>(r.out_layout) << (r.exact ? ", exact" : "")
       << (r.fast ? ", fast" : "") << ", alpha " << r.alpha << ", beta " << r.beta << ", activation "
       << r.activation.kind;
+  if (r.bits != 0) out << ", " << r.bits << " bits in groups of " << r.group_size;
   if (r.bias) out << ", bias " << r.bias->rows << " x " << r.bias->cols;
   return out << (r.feature_scale ? ", feature scale" : "") << (r.token_scale ? ", token scale" : "");
 }
@@ -107,10 +112,10 @@ Trial::Trial(Device device, const Recipe& recipe, std::uint32_t seed)
       x_(device, recipe.type, {recipe.tokens, recipe.k, recipe.x_batches}, recipe.x_layout),
       out_(device, recipe.out_type, {recipe.tokens, recipe.features, std::max(recipe.weight_batches, recipe.x_batches)},
            recipe.out_layout),
-      packed_(weight_.dense(), recipe.pattern) {
+      packed_(weight_.dense(), recipe.pattern, recipe.bits, recipe.group_size) {
   Random random(seed);
   fill_operands(random);
-  compress(weight_.dense(), packed_.packed());
+  recipe.bits != 0 ? quantize_weight() : compress(weight_.dense(), packed_.packed());
   work_out_ranges();
 }
 
@@ -136,6 +141,19 @@ void Trial::fill_operands(Random& random) {
   if (r.beta != 0 && !r.c_is_out) make(c_, {r.tokens, r.features, batches});
   if (r.beta != 0 && r.c_is_out) out_.fill(term);
   out_.upload();
+}
+
+/// Gives neighbouring groups different scales, and leaves the dense weight with the values that the packed one has.
+void Trial::quantize_weight() {
+  const View dense = weight_.host_view();
+  weight_.fill([&](auto batch, auto row, auto col) {
+    return dense.load<double>(batch, row, col) / (1 << (row + col / 32) % 3);
+  });
+  Bytes bytes(packed_.buffer().size());
+  reference::compress(dense, packed_.view_of(bytes));
+  reference::to_dense(packed_.view_of(bytes), dense);
+  packed_.buffer().write(bytes);
+  weight_.upload();
 }
 
 Epilogue Trial::host_epilogue() const {

@@ -12,6 +12,7 @@ struct Recipe {
   Type type = Type::bf16, out_type = Type::bf16;
   std::int64_t features = 1, tokens = 1, k = 1;
   Pattern pattern = Pattern::two_of_four;
+  int bits = 0, group_size = 0;
   std::int64_t weight_batches = 1, x_batches = 1;
   Layout x_layout = Layout::padded_rows, out_layout = Layout::padded_rows;
   bool exact = true;  ///< Small integers and powers of two, so that only the output's own rounding is left.
@@ -55,6 +56,7 @@ class Trial {
   };
 
   void fill_operands(Random& random);
+  void quantize_weight();
   void work_out_ranges();
   [[nodiscard]] Range range_for(double sum, double magnitude, const Epilogue& epilogue, std::int64_t batch,
                                 std::int64_t token, std::int64_t feature) const;
