@@ -1,0 +1,139 @@
+// Bad arguments to the C interface: a status, a message that names them, and nothing written.
+#include <chrono>
+#include <functional>
+
+#include "support/matrix.hpp"
+
+namespace spmul::test {
+namespace {
+
+/// A good call, for a test to spoil.
+struct Call {
+  Matrix weight_values{host, Type::fp16, {24, 40}}, x_values{host, Type::fp16, {5, 40}},
+      out_values{host, Type::fp16, {5, 24}};
+  PackedWeight storage = PackedWeight::of(weight_values.fill([](auto, auto, auto col) { return col % 2; }));
+  spmul_packed packed = *detail::to_c(storage.packed()).value;
+  spmul_dense weight = to_c(weight_values), x = to_c(x_values.upload()), out = to_c(out_values.upload());
+  spmul_dense bias = to_c(weight_values);
+  spmul_multiply_options options = spmul_multiply_defaults();
+
+  static spmul_dense to_c(const Matrix& matrix) { return *detail::to_c(matrix.dense()).value; }
+
+  spmul_status linear() { return spmul_linear(&x, &packed, &out, &options); }
+  [[nodiscard]] bool out_is_untouched() const { return out_values.device_bytes() == out_values.host_bytes(); }
+};
+
+TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
+  struct Case {
+    void (*spoil)(Call&);
+    spmul_status status;
+    const char* words;
+  };
+  const std::initializer_list<Case> cases{
+      {[](Call& c) { c.x.cols = 36; }, SPMUL_ERROR_ARGUMENT, "expected 40 columns"},
+      {[](Call& c) { c.out.rows = 4; }, SPMUL_ERROR_ARGUMENT, "out is [4, 24]; expected [5, 24]"},
+      {[](Call& c) { c.x.rows = -1; }, SPMUL_ERROR_ARGUMENT, "x is [-1, 40]"},
+      {[](Call& c) { c.x.type = SPMUL_BF16; }, SPMUL_ERROR_TYPE, "x has type bf16"},
+      {[](Call& c) { c.out.type = SPMUL_INT8; }, SPMUL_ERROR_TYPE, "fp16 or fp32"},
+      {[](Call& c) { c.packed.pattern = SPMUL_PATTERN_1_2; }, SPMUL_ERROR_TYPE, "fp32 alone"},
+      {[](Call& c) { --c.x.bytes; }, SPMUL_ERROR_ARGUMENT, "x needs 400 bytes, but its buffer has 399"},
+      {[](Call& c) { --c.out.bytes; }, SPMUL_ERROR_ARGUMENT, "out needs"},
+      {[](Call& c) { --c.packed.bytes; }, SPMUL_ERROR_ARGUMENT, "weight needs"},
+      {[](Call& c) { c.x.data = nullptr; }, SPMUL_ERROR_ARGUMENT, "x.data is null"},
+      {[](Call& c) { c.packed.data = static_cast<char*>(c.packed.data) + 8; }, SPMUL_ERROR_ARGUMENT, "aligned to 16"},
+      {[](Call& c) { c.out.data = c.x.data; }, SPMUL_ERROR_ARGUMENT, "out overlaps x"},
+      {[](Call& c) { c.out.row_stride = 23; }, SPMUL_ERROR_ARGUMENT, "must not overlap one another"},
+      {[](Call& c) { c.x.device = {SPMUL_CUDA, 1 << 20}; }, SPMUL_ERROR_DEVICE, ""},
+      {[](Call& c) { c.options.bias = &c.bias; }, SPMUL_ERROR_ARGUMENT, "bias is [24, 40]"},
+      {[](Call& c) { c.options.beta = 1; }, SPMUL_ERROR_ARGUMENT, "no c"},
+      {[](Call& c) { c.options.activation.kind = 99; }, SPMUL_ERROR_ARGUMENT, "activation.kind is 99"},
+      {[](Call& c) { c.options.struct_size = 0; }, SPMUL_ERROR_ARGUMENT, "struct_size"},
+  };
+  EXPECT_EQ(Call().linear(), SPMUL_SUCCESS);
+  for (const auto& [spoil, status, words] : cases) {
+    Call call;
+    spoil(call);
+    EXPECT_EQ(call.linear(), status) << words;
+    EXPECT_NE(std::string(spmul_last_error()).find(words), std::string::npos) << spmul_last_error();
+    EXPECT_TRUE(call.out_is_untouched()) << words;
+  }
+}
+
+TEST(Arguments, NullPointersAreErrors) {
+  const Call c;
+  for (const spmul_status status :
+       {spmul_linear(nullptr, &c.packed, &c.out, nullptr), spmul_linear(&c.x, nullptr, &c.out, nullptr),
+        spmul_matmul(&c.packed, &c.x, nullptr, nullptr), spmul_prune(&c.weight, nullptr, nullptr),
+        spmul_is_pruned(&c.weight, nullptr, nullptr), spmul_compress(nullptr, &c.packed, nullptr, nullptr),
+        spmul_to_dense(&c.packed, nullptr, nullptr), spmul_packed_bytes(&c.packed, nullptr),
+        spmul_explain(&c.x, &c.packed, &c.out, nullptr, nullptr, 8), spmul_plan_from_json(nullptr, nullptr)}) {
+    EXPECT_EQ(status, SPMUL_ERROR_ARGUMENT);
+  }
+}
+
+/// Calls body(random) for 3000 seeds, or for as long as SPMUL_FUZZ_SECONDS says.
+void fuzz(const std::function<void(Random&)>& body) {
+  const char* seconds = std::getenv("SPMUL_FUZZ_SECONDS");
+  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(seconds != nullptr ? std::stoi(seconds) : 0);
+  for (std::uint32_t seed = 0; (seed < 3000 || std::chrono::steady_clock::now() < end) && !testing::Test::HasFailure();
+       ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    body(random);
+  }
+}
+
+/// Pointers and buffer sizes stay true, so under AddressSanitizer whatever is accepted must stay inside them.
+TEST(Arguments, RandomFieldsAreAcceptedOrRefusedCleanly) {
+  fuzz([](Random& random) {
+    Call c;
+    std::vector<std::int64_t*> sizes{&c.packed.rows, &c.packed.cols, &c.packed.batches, &c.packed.batch_bytes};
+    std::vector<std::int32_t*> codes{&c.packed.type,       &c.packed.pattern, &c.packed.bits,
+                                     &c.packed.group_size, &c.options.kernel, &c.options.activation.kind};
+    for (spmul_dense* m : {&c.weight, &c.x, &c.out, &c.bias}) {
+      sizes.insert(sizes.end(), {&m->rows, &m->cols, &m->batches, &m->row_stride, &m->col_stride, &m->batch_stride});
+      codes.push_back(&m->type);
+    }
+    c.bias.rows = 1;
+    c.bias.cols = 24;
+    c.options.bias = &c.bias;
+    const auto any_of = [&](const auto& fields) {
+      return fields[random.between(0, static_cast<int>(fields.size()) - 1)];
+    };
+    for (int changes = random.between(1, 3); changes > 0; --changes) {
+      if (random.one_in(3)) {
+        *any_of(codes) = random.one_in(8) ? random.pick({INT32_MIN, INT32_MAX}) : random.between(-1, 18);
+      } else {
+        *any_of(sizes) = random.pick<std::int64_t>(
+            {0, 1, 2, 5, 16, 23, 24, 39, 40, 41, INT32_MAX, 1LL << 32, 1LL << 62, INT64_MAX, INT64_MIN});
+      }
+    }
+    const spmul_status status = c.linear();
+    EXPECT_NE(status, SPMUL_ERROR_INTERNAL) << spmul_last_error();
+    EXPECT_TRUE(status == SPMUL_SUCCESS || c.out_is_untouched());
+    EXPECT_NE(spmul_prune(&c.weight, &c.weight, nullptr), SPMUL_ERROR_INTERNAL);
+    EXPECT_NE(spmul_compress(&c.weight, &c.packed, nullptr, nullptr), SPMUL_ERROR_INTERNAL);
+    EXPECT_NE(spmul_to_dense(&c.packed, &c.weight, nullptr), SPMUL_ERROR_INTERNAL);
+  });
+}
+
+TEST(Arguments, DamagedPlanTextIsReadOrRefusedCleanly) {
+  const Call call;
+  spmul_plan plan{};
+  ASSERT_EQ(spmul_tune(&call.x, &call.packed, &call.out, nullptr, &plan, nullptr), SPMUL_SUCCESS);
+  const std::string good = plan_to_json(plan);
+  fuzz([&](Random& random) {
+    std::string text = good;
+    for (int changes = random.between(1, 3); changes > 0; --changes) {
+      const int at = random.between(0, static_cast<int>(text.size())), length = random.pick({0, 1, 1, 30, 999});
+      text.replace(at, length,
+                   random.pick({"", "\"", "{", "}", ",", ":", "-", "7", "99999999999", " ", "\xFF", "1.5"}));
+    }
+    const spmul_status status = spmul_plan_from_json(text.c_str(), &plan);
+    ASSERT_TRUE(status == SPMUL_SUCCESS || status == SPMUL_ERROR_ARGUMENT) << text;
+    EXPECT_EQ(plan_to_json(plan_from_json(plan_to_json(plan))), plan_to_json(plan));
+  });
+}
+
+}  // namespace
+}  // namespace spmul::test
