@@ -1,0 +1,10 @@
+# add_example(<name> <source> <what it must print>)
+function(add_example name source output)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE spmul::spmul spmul_warnings)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "${output}")
+endfunction()
+
+add_example(linear_c linear.c "y = \\[122, 194\\]")
+add_example(linear_cpp linear.cpp "tokens: 17, last output: 96\n")
