@@ -35,7 +35,9 @@ class Quantization(NamedTuple):
             raise ArgumentError(f"bits is {bits!r}; expected 4 or 8")
         if group_size is None:
             return cls(int(bits), 0)
-        if not isinstance(group_size, Integral) or not (group_size in (32, 64) or group_size in range(128, 2**31, 128)):
+        if not isinstance(group_size, Integral) or not (
+            group_size in (32, 64) or int(group_size) in range(128, 2**31, 128)
+        ):
             raise ArgumentError(
                 f"group_size is {group_size!r}; expected 32, 64, a multiple of 128, or None for one scale a row"
             )
