@@ -62,6 +62,17 @@ def test_files_of_the_first_release_still_open():
     assert_same_tensors(pickle.loads((KEPT / "version-1.pickle").read_bytes()), weights)
 
 
+def test_quantized_files_of_the_first_release_still_open():
+    loaded = spmul.load(KEPT / "version-1-quantized.safetensors")
+    assert {name: (w.bits, w.group_size, w.dtype) for name, w in loaded.items()} == {
+        "four.weight": (4, 128, np.float16),
+        "eight": (8, None, ml_dtypes.bfloat16),
+    }
+    groups = {"four.weight": [[7, 0, -3, 0], [0, 0.5, 0, -3.5]], "eight": [[127, 0, -3, 0], [0, 0.5, 0, -63.5]]}
+    for name, w in loaded.items():
+        assert w.to_dense().tolist() == np.tile(groups[name], 33).tolist()
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_bit_comes_back(tmp_path, dtype):
     shapes = [*((3, cols) for cols in range(10)), (0, 8), (130, 67), (2, 3, 5, 12), (70, 4100)]
