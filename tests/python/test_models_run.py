@@ -176,3 +176,12 @@ def test_the_commands_fail_in_one_line(command, data, tmp_path):
     ):
         status, _, notes = command(*arguments)
         assert status == 1 and notes.startswith("error: ") and notes.count("\n") == 1
+
+
+def test_ctrl_c_says_how_to_resume(command, data, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("spmul.models._pipeline._round", interrupt)
+    status, _, notes = command("prune", data / "llama", "--out", tmp_path, "--method", "magnitude")
+    assert status == 130 and "same command" in notes

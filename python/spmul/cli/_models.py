@@ -31,6 +31,15 @@ def _warnings_as_notes() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Interrupted. The same command goes on after the last finished block.")
+        raise
+
+
 def prune(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new folder; or an interrupted run's, to resume it.")],
@@ -54,7 +63,7 @@ def prune(
     """Prune a Hugging Face model to 2:4, one block at a time."""
     models = require("spmul.models", "spmul prune")
     start = time.monotonic()
-    with _warnings_as_notes(), progress() as bar:
+    with _resumable(), _warnings_as_notes(), progress() as bar:
         task = bar.add_task("Reading the model and the calibration data", total=None)
 
         def show(done: int, total: int) -> None:
@@ -142,6 +151,7 @@ def generate(
 ) -> None:
     """Continue a prompt, and print the text as it is written."""
     models = require("spmul.models", "spmul generate")
+    piece = ""
     with _warnings_as_notes():
         for piece in models.generate(
             models.load(model, device=choose_device(device), dtype=dtype),
@@ -154,3 +164,5 @@ def generate(
         ):
             print(piece, end="", flush=True)
     print()
+    if not piece:
+        note("The model ended its text at once.")

@@ -60,6 +60,8 @@ def write(model: Any, folder: Path, source: Path, record: Mapping[str, object]) 
             model.save_pretrained(folder)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write the model to {folder}: {error}") from None
+    for path in folder.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone.
+        shutil.copymode(folder / "config.json", path)
     for pattern in _COMPANIONS:
         for path in filter(Path.is_file, source.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
