@@ -1,5 +1,8 @@
 #include "array.hpp"
 
+#include <memory>
+#include <string_view>
+
 namespace spmul::python {
 namespace {
 
@@ -21,8 +24,42 @@ Type type_of(dlpack::DataType type) {
   }
 }
 
+/// For a format of the buffer protocol. Byte-swapped and unaligned elements have a prefix, and so give Type{}.
+Type type_of(std::string_view format, Py_ssize_t bytes) {
+  const auto is_one_of = [&](std::string_view letters) {
+    return format.size() == 1 && letters.find(format[0]) != std::string_view::npos;
+  };
+  const auto of_kind = [&](std::uint8_t code) { return type_of({code, static_cast<std::uint8_t>(8 * bytes), 1}); };
+  if (is_one_of("efd")) return of_kind(dlpack::ieee_float);
+  if (is_one_of("bhilq")) return of_kind(dlpack::signed_integer);
+  if (is_one_of("BHILQ")) return of_kind(dlpack::unsigned_integer);
+  if (format == "Zf" || format == "Zd") return of_kind(dlpack::complex);
+  return format == "?" ? Type::boolean : Type{};
+}
+
+/// As `borrow`, for a plain NumPy array. Its memory stays in place for as long as the array is alive.
+bool borrow_buffer(Array& array) {
+  Py_buffer view{};
+  if (PyObject_GetBuffer(array.object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&view, PyBuffer_Release);
+  array.data = static_cast<std::byte*>(view.buf);
+  array.type = type_of(view.format, view.itemsize);
+  array.shape = array.strides = {};
+  if (array.type == Type{}) return false;
+  for (int axis = 0; axis < view.ndim; ++axis) {
+    if (view.strides[axis] % view.itemsize != 0) return false;
+    array.shape.push_back(view.shape[axis]);
+    array.strides.push_back(view.strides[axis] / view.itemsize);
+  }
+  return true;
+}
+
 /// Reads an ordinary tensor in some tens of nanoseconds. For any other it gives false, and leaves the reason to Python.
 bool borrow(Array& array) {
+  if (array.library->is_plain_numpy) return borrow_buffer(array);
   const dlpack::ExchangeApi* exchange = array.library->exchange;
   if (exchange == nullptr) return false;
   dlpack::Tensor view{};
@@ -119,7 +156,7 @@ void Strided::broadcast_to(const Axes& target) {
 
 Array Array::input(nb::handle object, const char* name) {
   Array array = unread(nb::borrow(object), name);
-  if (borrow(array) && !has_hidden_state(array)) return array;
+  if (borrow(array) && (array.library->is_plain_numpy || !has_hidden_state(array))) return array;
   array.object = array.library->adapter.attr("readable")(object, name);
   describe(array);
   return array;

@@ -24,7 +24,9 @@ const Library* Library::of(nb::handle object) {
   if (adapter.is_none()) return nullptr;
   const dlpack::ExchangeApi* exchange = exchange_api(adapter.attr("exchange_api")(type));
   nb::object empty_beside = adapter.attr("empty_beside");
-  return &known.emplace_front(type.inc_ref(), Library{adapter.release(), empty_beside.release(), exchange}).second;
+  const bool is_plain_numpy = type.is(nb::module_::import_("numpy").attr("ndarray"));
+  const Library library{adapter.release(), empty_beside.release(), exchange, is_plain_numpy};
+  return &known.emplace_front(type.inc_ref(), library).second;
 }
 
 Stream Library::stream(Device device) const {

@@ -11,6 +11,7 @@ struct Library {
   nb::handle adapter;                             ///< A spmul._arrays.Library, which does whatever is not urgent.
   nb::handle empty_beside;                        ///< The adapter's method of that name.
   const dlpack::ExchangeApi* exchange = nullptr;  ///< Set for plain PyTorch tensors, which are then read in C.
+  bool is_plain_numpy = false;                    ///< So are these, through the buffer protocol.
 
   /// Null if `object` is no array.
   static const Library* of(nb::handle object);

@@ -221,6 +221,17 @@ def test_strided_operands_and_outputs(rng):
         assert not memory[..., 1].any()
 
 
+def test_numpy_arrays_that_c_cannot_read_as_they_lie():
+    a = spmul.as_sparse(np.eye(3, dtype=np.float32))
+    unaligned = np.zeros(25, np.uint8)[1:].view(np.float64)
+    part_strides = np.zeros(3, [("value", np.complex64), ("gap", np.float32)])["value"]
+    for x in (unaligned, part_strides):
+        x[:] = [1, 2, 3]
+        assert_equal(a @ x, x)
+        with pytest.raises(spmul.ArgumentError, match="unaligned"):
+            spmul.matmul(a, np.ones(3, np.float32), out=x)
+
+
 def test_batches_of_dense_operands(device, rng):
     x, right, left = (random_dense(rng, shape, "f4", 0.7) for shape in ((4, 5), (2, 3, 5, 6), (2, 3, 6, 4)))
     a, c = sparse_on(device, x), random_dense(rng, (3, 1, 6), "f4")
