@@ -54,7 +54,7 @@ class Sparse {
 
 /// Calls `function` without the interpreter's lock.
 template <class Function>
-auto unlocked(Function function) {
+auto unlocked(const Function& function) {
   const nb::gil_scoped_release released;
   return function();
 }

@@ -59,7 +59,7 @@ struct Accumulator {
 /// Each row's sums stay in `count` vectors. The last one ends at the panel's edge, and so may overlap the one before.
 template <class Sum, int bytes, int count>
 void multiply_panel(const PanelProduct& product) {
-  constexpr int lanes = bytes / sizeof(Sum);
+  constexpr int lanes = bytes / sizeof(Sum), line_elements = cache_line / sizeof(Sum);
   // Far enough ahead to cover a trip to the shared cache.
   constexpr int lookahead = 8;
   const PanelProduct p = product;
@@ -71,7 +71,7 @@ void multiply_panel(const PanelProduct& product) {
     for (const std::int64_t end = p.offsets[row + 1] - p.offsets[0]; at < end; ++at) {
       if (at < prefetch_end) {
         const Sum* later = b + p.columns[at + lookahead] * p.b_stride;
-        for (int line = 0; line < count * bytes; line += cache_line) __builtin_prefetch(later + line / sizeof(Sum));
+        for (int i = 0; i < count * lanes; i += line_elements) __builtin_prefetch(later + i);
         __builtin_prefetch(later + p.width - 1);
       }
       const Sum* from = b + p.columns[at] * p.b_stride;

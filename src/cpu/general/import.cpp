@@ -81,7 +81,9 @@ std::int64_t tidy_row(std::int32_t* columns, T* values, std::int64_t length) {
   for (auto place = places.begin(); place != places.end(); ++kept) {
     columns[kept] = place->first;
     SumOf<T> sum = to_sum(given[place->second]);
-    while (++place != places.end() && place->first == columns[kept]) sum += to_sum(given[place->second]);
+    for (++place; place != places.end() && place->first == columns[kept]; ++place) {
+      sum += to_sum(given[place->second]);
+    }
     values[kept] = from_sum<T>(sum);
   }
   std::fill(columns + kept, columns + length, spare);

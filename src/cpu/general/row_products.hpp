@@ -160,7 +160,8 @@ class RowProducts {
   Range accumulate(std::int64_t row) const {
     Sum* sums = sums_.data<Sum>();
     const Sum* of_b = b_.values_as<Sum>();
-    return for_each_term(row, [&, set = set_, columns = b_.columns](std::int64_t i, Range entries) {
+    [[maybe_unused]] const ColumnSet set = set_;
+    return for_each_term(row, [&, columns = b_.columns](std::int64_t i, Range entries) {
       const Sum factor = a_.values_as<Sum>()[i];
       for (std::int64_t j = entries.begin; j < entries.end; ++j) {
         const auto col = static_cast<std::uint32_t>(columns[j]);
@@ -237,7 +238,8 @@ class RowProducts {
       do {
         const auto place = static_cast<std::uint32_t>(keys_[i]);
         sum += of_a[place] * of_b[cursors_[place]++];
-      } while (++i < keys_.size() && !starts_column(i));
+        ++i;
+      } while (i < keys_.size() && !starts_column(i));
       *values++ = general::from_sum<T>(sum);
     }
   }

@@ -106,7 +106,7 @@ class CpuGeneral : public EachSet {
   }
 
  private:
-  std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed): tests must repeat.
+  std::mt19937_64 random_{1};
 };
 
 TEST_P(CpuGeneral, EveryWidthOfPanelMatchesTheReference) {
