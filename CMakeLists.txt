@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 file(STRINGS include/spmul/base.h version_lines REGEX "^#define SPMUL_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
 list(JOIN version_parts "." version)
+set(parent_has_cxx ${CMAKE_CXX_COMPILER_LOADED})
 project(spmul VERSION ${version} LANGUAGES C CXX)
 
 set(SPMUL_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")

@@ -60,5 +60,6 @@ def test_a_git_url_without_nvcc(tmp_path, without_nvcc):
     assert_demo_runs(install(tmp_path, f"git+{ROOT.as_uri()}", **without_nvcc))
 
 
-def test_add_subdirectory(tmp_path):
-    assert run_consumer(tmp_path, "C", f"-DSPMUL_SOURCE={ROOT}", "-DSPMUL_CUDA=OFF") == CONSUMER_OUTPUT
+@pytest.mark.parametrize("language", ["C", "CXX"])
+def test_add_subdirectory(tmp_path, language):
+    assert run_consumer(tmp_path, language, f"-DSPMUL_SOURCE={ROOT}", "-DSPMUL_CUDA=OFF") == CONSUMER_OUTPUT
