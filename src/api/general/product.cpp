@@ -53,6 +53,8 @@ Oriented multiply_both_sparse(const Engine& engine, const GeneralProduct& produc
   const bool transposed = product.a.sparse.transposed && product.b.sparse.transposed;
   const spmul_sparse left = transposed ? product.b.transposed().sparse : product.a.sparse;
   const spmul_sparse right = transposed ? product.a.transposed().sparse : product.b.sparse;
+  // A later step may fail while these are still being read.
+  const UseScope use_left(left.storage.get(), product.stream), use_right(right.storage.get(), product.stream);
   return {engine.backend.multiply_sparse(engine.context, left.by_rows(product.stream, sum_type(type)),
                                          right.by_rows(product.stream, sum_type(type)), type, product.scratch_bytes),
           transposed};
@@ -128,6 +130,7 @@ spmul_sparse multiply_into_sparse(const GeneralProduct& product, Type type) {
   const Type arithmetic = unrounded(product.scaling_type);
   rescale(engine, result.matrix, product.alpha, arithmetic, c ? arithmetic : type);
   if (c) {
+    const UseScope use(c->sparse.storage.get(), product.stream);
     const Csr addend = (result.transposed ? c->transposed() : *c).sparse.by_rows(product.stream, c->type());
     const Buffer values = scaled_values(engine, addend, product.beta, arithmetic, arithmetic);
     result.matrix =

@@ -15,10 +15,10 @@ struct Tiling final : Analysis {
   int spacing = 0;
   std::int64_t tiles = 0;
   int split_rows = 0;
-  Buffer cuts;
+  Buffer cuts, low_offsets;
   Buffer finishers;  ///< For each split row, the tile in which it ends.
 
-  [[nodiscard]] std::size_t bytes() const override { return cuts.bytes() + finishers.bytes(); }
+  [[nodiscard]] std::size_t bytes() const override { return cuts.bytes() + low_offsets.bytes() + finishers.bytes(); }
 };
 
 /// Adds up the parts of split rows. A warp takes `width` columns of one row, and its other lanes share the tiles.
@@ -113,9 +113,14 @@ std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix) {
   const std::int64_t tiles = tiling->tiles = count_tiles(matrix, spacing);
   tiling->cuts = Buffer(context, tiles + 1, sizeof(Cut));
   tiling->finishers = Buffer(context, tiles, sizeof(std::int32_t));
+  tiling->low_offsets = Buffer(context, matrix.rows + 1, sizeof(std::uint16_t));
+  auto* low_offsets = tiling->low_offsets.data<std::uint16_t>();
   auto* cuts = tiling->cuts.data<Cut>();
   auto* finishers = tiling->finishers.data<std::int32_t>();
 
+  for_each_index(context, matrix.rows + 1, [=] __device__(std::int64_t row) {
+    low_offsets[row] = static_cast<std::uint16_t>(matrix.offsets[row]);
+  });
   const Scratch<int> split_rows(context, 1);
   fill_bytes(context, split_rows.data(), 0, sizeof(int));
   for_each_index(context, tiles + 1, [=, count = split_rows.data()] __device__(std::int64_t tile) {
@@ -125,8 +130,7 @@ std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix) {
     }
   });
   tiling->split_rows = read_back(context, split_rows.data());
-  tiling->cuts.forget_stream();
-  tiling->finishers.forget_stream();
+  for (Buffer* kept : {&tiling->cuts, &tiling->low_offsets, &tiling->finishers}) kept->forget_stream();
   return tiling;
 }
 
@@ -148,7 +152,12 @@ void multiply_dense(const Context& context, const Csr& a, const Analysis& analys
     const std::int64_t count = std::min(slab, b.cols - first);
     const Scaling slab_scaling{columns_of(scaling.out, first, count), scaling.alpha, scaling.beta,
                                columns_of(scaling.c, first, count)};
-    TiledProduct product{a,           columns_of(b, first, count), slab_scaling, tiling.cuts.data<Cut>(), tiling.tiles,
+    TiledProduct product{a,
+                         columns_of(b, first, count),
+                         slab_scaling,
+                         tiling.cuts.data<Cut>(),
+                         tiling.low_offsets.data<std::uint16_t>(),
+                         tiling.tiles,
                          parts.data()};
     if (method == Method::by_repacked_rows) product.b = repack(context, product.b, copy.data());
     if (method == Method::by_columns)

@@ -23,6 +23,11 @@ __device__ std::int64_t cost_of(std::int64_t products, std::int64_t entries) { r
 /// Only a row with an entry is listed.
 SPMUL_HOST_DEVICE std::int64_t list_capacity(const Csr& a) { return a.rows < a.entries ? a.rows : a.entries; }
 
+/// A row of the result is no shorter than the mean of the rows of b that it adds.
+__device__ bool is_surely_long(std::int64_t products, std::int64_t entries) {
+  return products > entries * team_capacity(largest_team);
+}
+
 __device__ int choose_list(const Factors& factors, std::int64_t products, std::int64_t entries, int multiprocessors) {
   if (products == 0) return unlisted;
 #pragma unroll
@@ -33,7 +38,7 @@ __device__ int choose_list(const Factors& factors, std::int64_t products, std::i
   constexpr std::int64_t always_light = 1 << 17, always_heavy = 1 << 30;
   const std::int64_t cost = cost_of(products, entries);
   const std::int64_t share = cost_of(factors.first_product(factors.a.rows), factors.a.entries) / (2 * multiprocessors);
-  const bool must_overflow = entries > 1 && !fits_bitmap(factors.b) && products / entries > team_capacity(largest_team);
+  const bool must_overflow = entries > 1 && !fits_bitmap(factors.b) && is_surely_long(products, entries);
   return must_overflow || cost > always_heavy || (cost > always_light && cost > share) ? heavy : largest_team;
 }
 
@@ -43,9 +48,7 @@ constexpr int census_threads = 256;
 __global__ void __launch_bounds__(census_threads)
     take_census(Factors factors, int multiprocessors, Census* census, std::int32_t* lists, std::int64_t* lengths) {
   __shared__ int counts[list_count], firsts[list_count];
-  __shared__ unsigned long long fewest_entries;
   if (threadIdx.x < list_count) counts[threadIdx.x] = 0;
-  if (threadIdx.x == 0) fewest_entries = 0;
   __syncthreads();
 
   const std::int64_t row = thread_in_grid();
@@ -54,11 +57,11 @@ __global__ void __launch_bounds__(census_threads)
     const std::int64_t products = lengths[row] = factors.products(row), entries = factors.a.length(row);
     list = choose_list(factors, products, entries, multiprocessors);
     if (list != unlisted) place = atomicAdd(&counts[list], 1);
-    if (list >= largest_team) atomicAdd(&fewest_entries, products / entries);
+    // Short rows are left out of the bound, which spares most products the atomic.
+    if (is_surely_long(products, entries)) atomicAdd(&census->fewest_entries, products / entries);
   }
   __syncthreads();
   if (threadIdx.x < list_count) firsts[threadIdx.x] = atomicAdd(&census->rows[threadIdx.x], counts[threadIdx.x]);
-  if (threadIdx.x == 0) atomicAdd(&census->fewest_entries, fewest_entries);
   __syncthreads();
   if (list != unlisted) lists[list * list_capacity(factors.a) + firsts[list] + place] = static_cast<std::int32_t>(row);
 }

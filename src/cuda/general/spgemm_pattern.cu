@@ -15,16 +15,18 @@ class ColumnSet {
   /// The answer means nothing if the row overflows.
   __device__ int count(const Factors& factors, std::int64_t row, bool& overflows) {
     const auto products = static_cast<int>(factors.products(row));
+    int mine = 0, total = 0;
     if (const int words = bitmap_words(factors, products); words > 0) {
       fill_bitmap(factors, row, words);
-      int mine = 0, total = 0;
       for (int i = Threads::rank(); i < words; i += Threads::size) mine += __popc(table_[i]);
-      Threads::sum_before(mine, total);
-      return total;
+    } else {
+      overflows = !fill_hash_table(factors, row, products, [&](std::int32_t /*column*/) {
+        ++mine;
+        return Kind != largest_team || atomicAdd(&hashed_, 1) < team_capacity(Kind);
+      });
     }
-    fill_hash_table(factors, row, products, nullptr);
-    overflows = hashed_ > team_capacity(Kind);
-    return hashed_;
+    Threads::sum_before(mine, total);
+    return total;
   }
 
   __device__ void list(const Factors& factors, std::int64_t row, int length, std::int32_t* columns) {
@@ -40,7 +42,10 @@ class ColumnSet {
     if (length == products) {
       walk_.for_each(factors, row, [&](const Product& p) { keys[p.number] = p.column; }, Never{});
     } else {
-      fill_hash_table(factors, row, length, columns);
+      fill_hash_table(factors, row, length, [&](std::int32_t column) {
+        columns[atomicAdd(&hashed_, 1)] = column;
+        return true;
+      });
       for (int i = Threads::rank(); i < length; i += Threads::size) keys[i] = columns[i];
       Threads::sync();
     }
@@ -80,9 +85,10 @@ class ColumnSet {
     }
   }
 
-  /// Counts the different columns, of which there are at most `bound`, and writes them to `found` if it is present.
-  /// Each thread stops at its first column beyond the capacity, so the table never fills.
-  __device__ void fill_hash_table(const Factors& factors, std::int64_t row, int bound, std::int32_t* found) {
+  /// Calls found(column) once for each different column, of which there are at most `bound`. A thread stops when that
+  /// returns false, which keeps the table from filling. The answer is whether none stopped.
+  template <class Found>
+  __device__ bool fill_hash_table(const Factors& factors, std::int64_t row, int bound, Found found) {
     const int bits = ceil_log2(min(bound, team_capacity(Kind))) + 1;
     clear(1 << bits, vacant);
     bool has_stopped = false;
@@ -94,12 +100,11 @@ class ColumnSet {
       while ((holder = atomicCAS(&table_[slot], vacant, column)) != vacant && holder != column) {
         slot = (slot + 1) & ((1U << bits) - 1);
       }
-      if (holder != vacant) return;
-      const int index = atomicAdd(&hashed_, 1);
-      has_stopped = index >= team_capacity(Kind);
-      if (found != nullptr) found[index] = p.column;
+      if (holder == vacant) has_stopped = !found(p.column);
     };
-    walk_.for_each(factors, row, insert, [&] { return Kind == largest_team && __syncthreads_or(has_stopped) != 0; });
+    const auto has_any_stopped = [&] { return Kind == largest_team && __syncthreads_or(has_stopped) != 0; };
+    walk_.for_each(factors, row, insert, has_any_stopped);
+    return !has_any_stopped();
   }
 
   ProductWalk<Kind> walk_;

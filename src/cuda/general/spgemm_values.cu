@@ -18,15 +18,17 @@ __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std:
 
   const auto add_batch = [&](const typename Walk::Batch& batch) {
     Sum terms[Walk::depth];
-    int slots[Walk::depth]{};
+    int slots[Walk::depth];
+    const std::int32_t first_column = columns[0];
+    const bool has_no_gaps = columns[length - 1] - first_column == length - 1;
 #pragma unroll
     for (int k = 0; k < Walk::depth; ++k) {
       const auto& p = batch.mine[k];
-      if (p.exists) terms[k] = factors.a.values_as<Sum>()[p.in_a] * factors.b.values_as<Sum>()[p.in_b];
-      if (is_in_order) slots[k] = p.number;
+      terms[k] = factors.a.values_as<Sum>()[p.in_a] * factors.b.values_as<Sum>()[p.in_b];
+      slots[k] = is_in_order ? p.number : has_no_gaps ? p.column - first_column : 0;
     }
     // The searches go in step, so that their loads overlap.
-    for (int span = is_in_order ? 0 : length; span > 1; span -= span / 2) {
+    for (int span = is_in_order || has_no_gaps ? 0 : length; span > 1; span -= span / 2) {
 #pragma unroll
       for (int k = 0; k < Walk::depth; ++k) {
         if (columns[slots[k] + span / 2] <= batch.mine[k].column) slots[k] += span / 2;
@@ -39,12 +41,18 @@ __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std:
       }
       return;
     }
-    for (int turn = walk.source_of(batch.begin), last = walk.source_of(batch.end - 1); turn <= last; ++turn) {
+    int turn = walk.source_of(batch.begin);
 #pragma unroll
-      for (int k = 0; k < Walk::depth; ++k) {
-        if (batch.mine[k].exists && batch.mine[k].staged == turn) sums[slots[k]] += terms[k];
+    for (int k = 0; k < Walk::depth; ++k) {
+      const int my_turn = batch.mine[k].exists ? batch.mine[k].staged : -1;
+      const int begin = batch.begin + k * Team<Kind>::size, end = min(batch.end, begin + Team<Kind>::size);
+      if (begin >= end) break;
+      for (;; ++turn) {
+        const bool is_last = walk.start_of(turn + 1) >= end;
+        if (turn == my_turn) sums[slots[k]] += terms[k];
+        Team<Kind>::sync();
+        if (is_last) break;
       }
-      Team<Kind>::sync();
     }
   };
   walk.run(factors, row, add_batch, Never{});

@@ -11,9 +11,11 @@ namespace spmul::general::device {
 namespace {
 
 /// Rows of b that each thread has on their way from memory at once.
-constexpr int loads_in_flight = 8;
-/// Up to this many entries for each way, a segment is not worth the two barriers of sharing it.
-constexpr int few_entries = 32;
+constexpr int loads_in_flight = 6;
+/// Sharing a segment takes the block about as long as one way takes for this many entries.
+constexpr int sharing_cost = 3 * loads_in_flight;
+constexpr int most_put_aside = 16;
+static_assert(most_put_aside * most_put_aside * sharing_cost >= most_tile_entries);
 constexpr int warps = tile_threads / warp_size;
 
 template <class T>
@@ -35,26 +37,43 @@ struct Staged {
   SumOf<T> values[most_tile_entries];
 };
 
+/// Threads beyond the end repeat the last entry, so that no branch parts the loads.
+template <class T>
+__device__ void stage_entries(const Tile& tile, Staged<T>& staged) {
+  constexpr int at_once = 4;
+  const std::int32_t* columns = tile.columns();
+  const T* values = tile.values<T>();
+#pragma unroll 1
+  for (int first = threadIdx.x; first < tile.entries(); first += at_once * tile_threads) {
+#pragma unroll
+    for (int k = 0; k < at_once; ++k) {
+      const int slot = first + k * tile_threads, i = min(slot, tile.entries() - 1);
+      staged.columns[slot] = load_once(columns + i);
+      staged.values[slot] = to_sum(load_once(values + i));
+    }
+  }
+}
+
 /// One pack of the sum of every `step`th entry's product, from `begin` on.
 template <class T>
-__device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int step, const T* b, std::int64_t stride) {
+__device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int step, const DenseColumn& b) {
   using Bits = Word<sizeof(Pack<T>)>;
   Sums<T> sums{};
   [[maybe_unused]] std::uint64_t truths = 0;
   for (; begin < end; begin += loads_in_flight * step) {
-    Bits loaded[loads_in_flight];
+    // Beyond the end, zero meets zero. Skipping those steps would let the compiler put each load beside its use.
+    Bits loaded[loads_in_flight]{};
 #pragma unroll
     for (int k = 0; k < loads_in_flight; ++k) {
       const int i = begin + k * step;
-      if (i < end) loaded[k] = __ldg(reinterpret_cast<const Bits*>(b + staged.columns[i] * stride));
+      if (i < end) loaded[k] = b.load<Bits>(staged.columns[i]);
     }
 #pragma unroll
     for (int k = 0; k < loads_in_flight; ++k) {
       const int i = begin + k * step;
-      if (i >= end) continue;
-      const SumOf<T> value = staged.values[i];
+      const SumOf<T> value = i < end ? staged.values[i] : SumOf<T>{};
       if constexpr (std::is_same_v<T, Bool>) {  // Unpacking bytes would take longer than loading them.
-        truths |= value != 0 ? bit_cast<std::uint64_t>(loaded[k]) : 0;
+        truths |= bit_cast<std::uint64_t>(loaded[k]) & -std::uint64_t{value};
       } else {
         const auto pack = bit_cast<Pack<T>>(loaded[k]);
 #pragma unroll
@@ -78,41 +97,38 @@ __device__ void add_across_lanes(Sums<T>& sums, int step, int end) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(tile_threads)
+__global__ void __launch_bounds__(tile_threads, resident_tiles)
     spmm_kernel(const __grid_constant__ TiledProduct product, int width, bool can_store_packs) {
   __shared__ Staged<T> staged;
-  __shared__ Tile::Bounds bounds;
+  __shared__ Tile::Offsets offsets;
   __shared__ Sums<T> warp_sums[warps][warp_size];
-  __shared__ std::uint16_t put_aside[most_tile_entries / few_entries];
+  __shared__ std::uint16_t put_aside[most_put_aside];
   __shared__ int put_aside_count;
   const Tile tile(product);
   const int thread = threadIdx.x;
 
-#pragma unroll 4
-  for (int i = thread; i < tile.entries(); i += tile_threads) {
-    staged.columns[i] = load_once(tile.columns() + i);
-    staged.values[i] = to_sum(load_once(tile.values<T>() + i));
-  }
-  tile.stage(bounds);
+  tile.start_staging(offsets);
+  stage_entries(tile, staged);
   if (thread == 0) put_aside_count = 0;
-  __syncthreads();
+  Tile::finish_staging();
 
   const View& out = product.scaling.out;
   const int width_shift = floor_log2(width), panel_col = blockIdx.y * width * pack_size<T>;
   const int col = panel_col + (thread & (width - 1)) * pack_size<T>;
   const bool has_columns = col < out.cols;
-  const T* b = static_cast<const T*>(product.b.data) + col;
+  const DenseColumn b(static_cast<const T*>(product.b.data) + col, product.b.row_stride);
 
   const int threads = max(width, tile.threads_per_segment()), shift = floor_log2(threads);
   const int ways = threads >> width_shift, way = (thread & (threads - 1)) >> width_shift;
-  const int longest = max(few_entries * ways, 2 * tile.entries() * threads / tile_threads);
+  // At this length, one segment left to its ways takes as long as a tile full of them would take to share one by one.
+  const int longest_squared = sharing_cost * ways * tile.entries();
   for (int first = 0; first < tile.segments(); first += tile_threads >> shift) {
     const int segment = first + (thread >> shift);
     const bool exists = segment < tile.segments() && has_columns;
-    const int begin = exists ? bounds[segment] : 0, end = exists ? bounds[segment + 1] : 0;
-    const bool is_long = end - begin > longest;
+    const auto [begin, end] = exists ? tile.span(offsets, segment) : Tile::Span{};
+    const bool is_long = (end - begin) * (end - begin) > longest_squared;
     if (is_long && (thread & (threads - 1)) == 0) put_aside[atomicAdd(&put_aside_count, 1)] = segment;
-    Sums<T> sums = accumulate(staged, begin + way, is_long ? begin : end, ways, b, product.b.row_stride);
+    Sums<T> sums = accumulate(staged, begin + way, is_long ? begin : end, ways, b);
     add_across_lanes(sums, width, threads);
     if (!exists || is_long || way != 0) continue;
 
@@ -133,8 +149,8 @@ __global__ void __launch_bounds__(tile_threads)
 
   for (int i = 0; i < put_aside_count; ++i) {
     const int segment = put_aside[i];
-    Sums<T> sums = accumulate(staged, bounds[segment] + (thread >> width_shift), has_columns ? bounds[segment + 1] : 0,
-                              tile_threads >> width_shift, b, product.b.row_stride);
+    const auto [begin, end] = has_columns ? tile.span(offsets, segment) : Tile::Span{};
+    Sums<T> sums = accumulate(staged, begin + (thread >> width_shift), end, tile_threads >> width_shift, b);
     add_across_lanes(sums, width, warp_size);
     warp_sums[thread / warp_size][thread % warp_size] = sums;
     __syncthreads();

@@ -5,16 +5,17 @@
 namespace spmul::general::device {
 namespace {
 
-constexpr int entries_per_thread = most_tile_entries / tile_threads;
 /// A segment that would give each of its threads more terms than this is left to the whole warp.
 constexpr int most_terms = 32;
 
+/// The padding keeps rows whose length is a power of two from meeting in one bank.
+constexpr unsigned padded(unsigned i) { return i + i / warp_size; }
+
 template <class Sum>
 struct Products {
-  Sum slots[most_tile_entries + most_tile_entries / warp_size];
+  Sum slots[padded(most_tile_entries)];
 
-  /// The padding keeps rows whose length is a power of two from meeting in one bank.
-  __device__ Sum& operator[](unsigned i) { return slots[i + i / warp_size]; }
+  __device__ Sum& operator[](unsigned i) { return slots[padded(i)]; }
 
   /// The total, on each of `threads` neighbouring lanes. The whole warp must call it.
   __device__ Sum add_up(int begin, int end, int threads) {
@@ -25,41 +26,58 @@ struct Products {
   }
 };
 
+/// Threads beyond the end repeat the last entry, which costs less than a branch around each load.
+template <class T, int EntriesPerThread>
+__device__ void form_products(const TiledProduct& product, const Tile& tile, Products<SumOf<T>>& products) {
+  const std::int32_t* columns = tile.columns();
+  const T* values = tile.values<T>();
+  const DenseColumn b(&product.b.at<T>(0, 0, blockIdx.y), product.b.row_stride);
+  const bool has_values = product.a.values != nullptr;
+  std::int32_t rows[EntriesPerThread];
+  T left[EntriesPerThread]{}, right[EntriesPerThread];
+#pragma unroll
+  for (int k = 0; k < EntriesPerThread; ++k) {
+    const unsigned i = min(k * tile_threads + threadIdx.x, tile.entries() - 1U);
+    rows[k] = load_once(columns + i);
+    if (has_values) left[k] = load_once(values + i);
+  }
+#pragma unroll
+  for (int k = 0; k < EntriesPerThread; ++k) right[k] = b.load<T>(rows[k]);
+  SumOf<T>* mine = &products[threadIdx.x];
+#pragma unroll
+  for (int k = 0; k < EntriesPerThread; ++k) {
+    mine[padded(k * tile_threads)] = has_values ? to_sum(left[k]) * to_sum(right[k]) : to_sum(right[k]);
+  }
+}
+
+/// Memory is kept busy by the blocks that are loading while others add, so registers are capped to fit many.
 template <class T>
-__global__ void __launch_bounds__(tile_threads) spmv_kernel(const __grid_constant__ TiledProduct product) {
+__global__ void __launch_bounds__(tile_threads, sizeof(T) <= 4   ? 6
+                                                : sizeof(T) == 8 ? 4
+                                                                 : 2)
+    spmv_kernel(const __grid_constant__ TiledProduct product) {
   using Sum = SumOf<T>;
   __shared__ Products<Sum> products;
-  __shared__ Tile::Bounds bounds;
+  __shared__ Tile::Offsets offsets;
   const Tile tile(product);
   const int thread = threadIdx.x, col = blockIdx.y;
-  const bool has_values = product.a.values != nullptr;
 
-  std::int32_t columns[entries_per_thread];
-  T values[entries_per_thread]{}, gathered[entries_per_thread];
-#pragma unroll
-  for (int k = 0; k < entries_per_thread; ++k) {
-    const int i = k * tile_threads + thread;
-    if (i < tile.entries()) columns[k] = load_once(tile.columns() + i);
-    if (i < tile.entries() && has_values) values[k] = load_once(tile.values<T>() + i);
+  constexpr int few_per_thread = 3;
+  tile.start_staging(offsets);
+  if (tile.entries() > few_per_thread * tile_threads) {
+    form_products<T, most_tile_entries / tile_threads>(product, tile, products);
+  } else if (tile.entries() > 0) {
+    form_products<T, few_per_thread>(product, tile, products);
   }
-  tile.stage(bounds);
-#pragma unroll
-  for (int k = 0; k < entries_per_thread; ++k) {
-    if (k * tile_threads + thread < tile.entries()) gathered[k] = product.b.at<T>(0, columns[k], col);
-  }
-#pragma unroll
-  for (int k = 0; k < entries_per_thread; ++k) {
-    const int i = k * tile_threads + thread;
-    if (i < tile.entries()) products[i] = has_values ? to_sum(values[k]) * to_sum(gathered[k]) : to_sum(gathered[k]);
-  }
-  __syncthreads();
+  Tile::finish_staging();
 
   const int threads = tile.threads_per_segment(), shift = floor_log2(threads);
   const bool is_leader = (thread & (threads - 1)) == 0;
   for (int first = 0; first < tile.segments(); first += tile_threads >> shift) {
+    if (first + ((thread & -warp_size) >> shift) >= tile.segments()) break;
     const int segment = first + (thread >> shift);
     const bool exists = segment < tile.segments();
-    const int begin = exists ? bounds[segment] : 0, end = exists ? bounds[segment + 1] : 0;
+    const auto [begin, end] = exists ? tile.span(offsets, segment) : Tile::Span{};
     const bool is_long = end - begin > most_terms * threads;
     Sum sum = products.add_up(begin, is_long ? begin : end, threads);
     for (unsigned waiting = __ballot_sync(whole_warp, is_long && is_leader); waiting != 0; waiting &= waiting - 1) {

@@ -75,6 +75,7 @@ class ProductWalk {
   /// Products that each thread has on their way from memory at once.
   static constexpr int depth = Threads::is_block ? 4 : 2;
 
+  /// One that does not exist repeats the last that does, so that no branch parts the loads.
   struct Product {
     bool exists;
     int number;
@@ -101,6 +102,7 @@ class ProductWalk {
       } else {
         starts_[i] = INT32_MAX;
       }
+      if (Threads::rank() == 0) starts_[Threads::size] = INT32_MAX;
       const auto end = static_cast<int>(factors.products_before[first + count] - origin);
       Threads::sync();
       for (int begin = starts_[0]; begin < end; begin += depth * Threads::size) {
@@ -108,9 +110,9 @@ class ProductWalk {
 #pragma unroll
         for (int k = 0; k < depth; ++k) {
           Product& product = batch.mine[k];
-          product.number = begin + k * Threads::size + Threads::rank();
-          product.exists = product.number < end;
-          if (!product.exists) continue;
+          const int number = begin + k * Threads::size + Threads::rank();
+          product.exists = number < end;
+          product.number = min(number, end - 1);
           product.staged = source_of(product.number);
           product.in_a = first + product.staged;
           product.in_b = shifts_[product.staged] + product.number;
@@ -144,8 +146,11 @@ class ProductWalk {
     return found;
   }
 
+  /// The first product of a staged entry, or a huge number for one past the last.
+  __device__ int start_of(int staged) const { return starts_[staged]; }
+
  private:
-  int starts_[Threads::size];
+  int starts_[Threads::size + 1];
   std::int64_t shifts_[Threads::size];  ///< From a product's number to its position in b.
 };
 

@@ -18,6 +18,8 @@ inline constexpr int tile_threads = 256;
 /// The entries of complex128 that 48 KiB of shared memory can stage.
 inline constexpr int most_tile_entries = 2048;
 inline constexpr int longest_spacing = most_tile_entries - 256;
+/// The blocks that a multiprocessor is to run at once.
+inline constexpr int resident_tiles = 4;
 
 struct alignas(16) Cut {
   std::int64_t position;
@@ -27,8 +29,8 @@ struct alignas(16) Cut {
 
 /// A small matrix is bound by latency, so it is spread over the whole card.
 inline int cut_spacing(const Csr& matrix, int multiprocessors) {
-  constexpr int blocks_per_multiprocessor = 4, shortest_spacing = 128;
-  const std::int64_t even = ceil_div(matrix.entries + matrix.rows, multiprocessors * blocks_per_multiprocessor);
+  constexpr int shortest_spacing = 128;
+  const std::int64_t even = ceil_div(matrix.entries + matrix.rows, multiprocessors * resident_tiles);
   return static_cast<int>(std::clamp<std::int64_t>(even, shortest_spacing, longest_spacing));
 }
 

@@ -10,7 +10,7 @@ enum { block_bytes = 256, blocks = 8 };
 typedef struct Task {
   cudaStream_t stream;
   char* memory;
-  spmul_sparse *a, *square;
+  spmul_sparse *a, *adjoint, *square;
 } Task;
 
 static const spmul_device device = {SPMUL_CUDA, 0};
@@ -28,7 +28,7 @@ static int holds(const Task* task, spmul_array array, const void* expected) {
 }
 
 static spmul_dense column_major(spmul_array array, int64_t rows, int64_t cols) {
-  const spmul_dense dense = {array.data, array.bytes, SPMUL_FP32, device, rows, cols, 1, rows};
+  const spmul_dense dense = {array.data, array.bytes, SPMUL_FP32, device, rows, cols, 1, rows, 1};
   return dense;
 }
 
@@ -41,17 +41,19 @@ static const char* wrap(Task* task) {
   arrays.col_indices = upload(task, 1, pointers, sizeof(pointers));
   arrays.values = upload(task, 2, values, sizeof(values));
   const spmul_sparse_options options = {sizeof(options), task->stream};
-  return spmul_sparse_create(&arrays, &options, &task->a) == SPMUL_SUCCESS ? NULL : spmul_last_error();
+  if (spmul_sparse_create(&arrays, &options, &task->a) != SPMUL_SUCCESS) return spmul_last_error();
+  return spmul_sparse_view(task->a, SPMUL_ADJOINT, &task->adjoint) == SPMUL_SUCCESS ? NULL : spmul_last_error();
 }
 
 /* Julia computes Int64 times Float32 in Float32, where NumPy would choose Float64. */
 static const char* multiply_dense(Task* task) {
-  const float x[] = {1, 2, 3, 0.5F, 0, 1}, ones[] = {1, 1, 1, 1, 1, 1}, alpha = 2, beta = 10;
+  const float x[] = {1, 2, 3, 0.5F, 0, 1}, ones[] = {1, 1, 1, 1, 1, 1};
+  const double alpha = 2, beta = 10;
   const spmul_array in = upload(task, 3, x, sizeof(x)), out = upload(task, 4, ones, sizeof(ones));
   const spmul_dense b = column_major(in, 3, 2), d = column_major(out, 3, 2), wide_d = column_major(out, 2, 3);
-  const spmul_operand a = {task->a}, a_adjoint = {task->a, NULL, SPMUL_ADJOINT};
+  const spmul_operand a = {task->a}, a_adjoint = {task->adjoint};
   const spmul_operand dense = {NULL, &b}, dense_transposed = {NULL, &b, SPMUL_TRANSPOSE};
-  spmul_general_options options = {sizeof(options), {&alpha, SPMUL_FP32}, {&beta, SPMUL_FP32}};
+  spmul_general_options options = {sizeof(options), {&alpha, SPMUL_FP64}, {&beta, SPMUL_FP64}};
   options.compute_type = SPMUL_FP32;
   options.stream = task->stream;
 
@@ -99,6 +101,7 @@ const char* make_the_calls_of_cuda_jl(void) {
   /* Finalizers run in any order, so the stream may go first. */
   cudaStreamDestroy(task.stream);
   spmul_sparse_destroy(task.a);
+  spmul_sparse_destroy(task.adjoint);
   spmul_sparse_destroy(task.square);
   cudaFree(task.memory);
   return failure;

@@ -1,4 +1,5 @@
 // What only a GPU has: streams, graphs, allocators, and an order of additions of its own.
+#include <atomic>
 #include <thread>
 
 #include "general/entries.hpp"
@@ -144,6 +145,38 @@ TEST_F(GpuGeneral, DestroyingAMatrixWaitsForItsProducts) {
   multiply(*matrix, x.dense(), y.dense(), {.beta = 1, .stream = stream.get()});
   matrix.reset();
   EXPECT_TRUE(holds(y, 2.0 * identity(4)));
+}
+
+TEST_F(GpuGeneral, DestroyingAFactorWaitsForAProductThatFailed) {
+  // The product is left with work queued behind a delay, by an allocator that then refuses it.
+  struct Trap {
+    cudaStream_t stream;
+    bool is_set = false;
+    std::atomic<bool> has_drained = false;
+  };
+  const OwnStream stream;
+  Trap trap{stream.get()};
+  const auto allocate = [](std::size_t bytes, int, Stream, void* self) -> void* {
+    const auto delay = [](void* sprung) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      static_cast<Trap*>(sprung)->has_drained = true;
+    };
+    void* data = nullptr;
+    if (const auto* found = static_cast<Trap*>(self); found->is_set)
+      cudaLaunchHostFunc(found->stream, delay, self);
+    else
+      cudaMalloc(&data, bytes);
+    return data;
+  };
+  const auto deallocate = [](void* data, std::size_t, int, Stream, void*) { cudaFree(data); };
+  const auto a = make_sparse(gpu(), Type::fp32, identity(4), {}, {.allocator = {allocate, deallocate, &trap}});
+  std::optional<SparseMatrix> b = make_sparse(gpu(), Type::fp32, identity(4));
+  trap.is_set = true;
+  EXPECT_TRUE(
+      is_refused(Status::memory, "out of memory", [&] { (void)multiply_to_sparse(a, *b, {.stream = stream.get()}); }));
+  b.reset();
+  EXPECT_TRUE(trap.has_drained);
+  stream.wait();
 }
 
 TEST_F(GpuGeneral, RunningOutOfMemoryAtAnyStepLosesNothing) {

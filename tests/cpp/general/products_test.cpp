@@ -183,6 +183,28 @@ TEST_P(GeneralProducts, HugeRowsWithinAnyBudget) {
   }
 }
 
+/// Each of a GPU's ways of using shared memory, on as little data as reaches it, since racecheck is slow.
+TEST_P(GeneralProducts, EveryKernelInBrief) {
+  const auto rows_of = [&](Type type, std::vector<int> lengths, int cols) {
+    return random_entries(random, type, {std::ssize(lengths), cols}, [&](auto row) { return lengths[row]; });
+  };
+  for (const Type type : {Type::boolean, Type::fp16, Type::fp32, Type::complex128}) {
+    const Entries a = rows_of(type, {2, 0, 5, 1, 1, 3, 3, 2, 7, 1000, 40, 4000}, 3000).as(type);
+    for (const int cols : {1, 3}) {
+      const Entries b = dense_entries(type, {3000, cols});
+      check_dense_result(make_sparse(device, type, a), make_dense(device, type, b).dense(), type, a * b);
+    }
+  }
+  for (const int cols : {200, 200'000, 2'000'000}) {
+    const Entries b = random_entries(random, Type::fp32, {1000, cols}, [](auto) { return 12; });
+    Entries repeating = b;
+    for (Entry& entry : repeating.list) entry.col = entry.col % 150 * (cols / 150);
+    const Entries a = rows_of(Type::fp32, {1, 2, 4, 20, 30, 60, 120}, 1000);
+    check_sparse_product(Type::fp32, a, repeating);
+    check_sparse_product(Type::fp32, a + Entries{7, 1000, rows_of(Type::fp32, {700}, 1000).list}, b);
+  }
+}
+
 TEST_P(GeneralProducts, IntegersWrapAndKeepAllTheirBits) {
   const std::array<std::uint64_t, 2> values{0xfedcba9876543211, 0x8000000000000003};
   const Buffer memory(device, std::as_bytes(std::span(values))), sum(device, sizeof(std::uint64_t));
