@@ -91,6 +91,8 @@ bool has_hidden_state(const Array& tensor) {
          is_true(tensor.object.attr(is_neg)()) || (is_complex && is_true(tensor.object.attr("is_conj")()));
 }
 
+bool is_aligned(const Array& array) { return reinterpret_cast<std::uintptr_t>(array.data) % size_of(array.type) == 0; }
+
 void describe(Array& array) {
   const nb::object description = array.library->adapter.attr("describe")(array.object, array.name);
   array.data = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(description[0]).ptr()));
@@ -156,7 +158,7 @@ void Strided::broadcast_to(const Axes& target) {
 
 Array Array::input(nb::handle object, const char* name) {
   Array array = unread(nb::borrow(object), name);
-  if (borrow(array) && (array.library->is_plain_numpy || !has_hidden_state(array))) return array;
+  if (borrow(array) && is_aligned(array) && (array.library->is_plain_numpy || !has_hidden_state(array))) return array;
   array.object = array.library->adapter.attr("readable")(object, name);
   describe(array);
   return array;

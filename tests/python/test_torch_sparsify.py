@@ -63,6 +63,16 @@ def test_pruned_transformers_give_the_same_outputs(device, make, converted, tied
     torch.testing.assert_close(logits(model), before)
 
 
+def test_parameters_mapped_from_a_file_may_be_unaligned():
+    model, x = pruned_mlp(), whole_numbers(3, 16)
+    before = model(x)
+    for parameter in model.parameters():
+        content = bytearray(b"\0" + parameter.detach().numpy().tobytes())
+        parameter.data = torch.frombuffer(content, dtype=torch.float32, offset=1).view_as(parameter)
+    assert reasons(sparsify(model)) == {}
+    assert_same(model(x), before)
+
+
 def test_neither_a_two_class_head_nor_an_odd_vocabulary_stops_it(device):
     model = nn.ModuleList(pruned_linear(16, size, dtype=torch.float16, device=device) for size in (2, 30522))
     x = whole_numbers(3, 16, dtype=torch.float16, device=device)

@@ -39,6 +39,13 @@ def _require_plain(tensor: torch.Tensor, name: str) -> None:
         )
 
 
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
 class TorchLibrary(Library):
     name = "torch"
 
@@ -55,16 +62,15 @@ class TorchLibrary(Library):
 
     def describe(self, array: Array, name: str = "the array") -> Description:
         element, gpu = type_of(array.dtype, f"the type of {name}"), self.gpu(array)
-        try:
-            address = array.data_ptr()
-        except RuntimeError:
-            address = 0
+        address = _address(array)
         if address == 0 and array.numel() > 0:
             raise DTypeError(f"{name} is a {type(array).__name__} with no memory of its own; expected a plain tensor")
         return Description(address, element, gpu, array.shape, array.stride())
 
     def readable(self, array: Array, name: str = "the array") -> Array:
         _require_plain(array, name)
+        if _address(array) % array.itemsize:  # transformers maps checkpoints, and older ones have no padding.
+            array = array.clone()
         return array.resolve_conj().resolve_neg()
 
     def prepare_to_write(self, array: Array, name: str = "out") -> None:
