@@ -74,9 +74,24 @@ bool has_pattern(nb::handle object, int pattern) {
   return answer;
 }
 
+/// spmul::compress reads a weight twice, so that a failure leaves the buffer as it was. A new buffer needs no such
+/// care, so a tensor is checked while it is packed. False if that could not be done, or if a group is bad.
+bool compress_in_one_pass(Weight& weight, const Array& dense) {
+  if (dense.library->exchange == nullptr || dense.ndim() > 3 || dense.is_empty()) return false;
+  if (dense.device.kind == SPMUL_CUDA && nb::cast<bool>(dense.library->adapter.attr("is_capturing")())) return false;
+  const Array is_bad = dense.empty_beside({}, Type::int32, "status");
+  const PatternStatus status{reinterpret_cast<std::int32_t*>(is_bad.data), nullptr};
+  const Stream stream = dense.stream();
+  for_each_slice(dense, bytes_as_matrices(weight), [&](auto& from, auto&& to, auto) {
+    compress_async(from.matrix(), weight.packed(to), status, stream);
+  });
+  return nb::cast<int>(is_bad.object.attr("item")()) == 0;  // This waits for the stream.
+}
+
 void compress_into(Weight& weight, nb::handle object, bool checks) {
   const Array dense = Array::input(object, "weight");
   if (dense.shape != weight.shape()) fail(Status::argument, "weight is ", dense.shape, "; expected ", weight.shape());
+  if (checks && compress_in_one_pass(weight, dense)) return;
   const Stream stream = dense.stream();
   for_each_slice(dense, bytes_as_matrices(weight), [&](auto& from, auto&& to, std::int64_t first_batch) {
     if (!checks) return compress_async(from.matrix(), weight.packed(to), {}, stream);

@@ -177,7 +177,7 @@ def packed_bytes(shape: Sequence[int], dtype: Any, pattern: str = "2:4", quantiz
 def _allocate(beside: Array, element: Type, pattern: str, quantization: Quantization) -> Sparse24:
     """A weight with the shape, library and device of `beside`, which is yet to be written."""
     library, size = library_of(beside), packed_bytes(beside.shape, element, pattern, quantization)
-    buffer = library.empty((size,), Type.uint8, library.gpu(beside))
+    buffer = library.empty_beside(beside, (size,), Type.uint8)
     return Sparse24._wrap(buffer, beside.shape, element, pattern, quantization=quantization)
 
 

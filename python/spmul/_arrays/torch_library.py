@@ -129,6 +129,9 @@ class TorchLibrary(Library):
     def stream(self, gpu: int) -> int:
         return int(torch.cuda.current_stream(gpu).cuda_stream)
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def wait_for(self, stream: int, gpu: int) -> None:
         other = torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu)
         torch.cuda.current_stream(gpu).wait_stream(other)
