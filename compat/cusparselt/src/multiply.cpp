@@ -1,5 +1,7 @@
 // The multiply and the search.
 #include <algorithm>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "native.hpp"
@@ -96,7 +98,12 @@ class Linear {
     return best;
   }
 
-  [[nodiscard]] bool accumulates_in_place() const { return options_.c != nullptr && c_.data == d_.data; }
+  [[nodiscard]] bool suits_device(const spmul_plan& plan) const {
+    return native().check_plan(&plan, device_) == SPMUL_SUCCESS;
+  }
+
+  [[nodiscard]] bool reads_c() const { return options_.c != nullptr; }
+  [[nodiscard]] bool accumulates_in_place() const { return reads_c() && c_.data == d_.data; }
 
  private:
   [[nodiscard]] spmul_dense oriented(const Matrix& matrix, const void* data) const {
@@ -161,10 +168,22 @@ Matmul current_product(const Plan& plan) {
 }
 
 /// An id past the end of the list means the default, as the ids before its start do.
-void use_config(Linear& linear, std::int32_t id) {
-  if (id < first_plan_id) return;
+std::optional<spmul_plan> plan_of_config(std::int32_t id, const Matmul& matmul, const Linear& linear) {
+  if (id < first_plan_id) return std::nullopt;
+
+  // Listing takes longer than a launch, and PyTorch makes a new plan for every call, so each thread remembers.
+  using Key = std::tuple<std::int32_t, Matrix, Matrix, Matrix, bool>;
+  thread_local std::array<std::pair<Key, spmul_plan>, 16> recent{};
+  thread_local std::size_t oldest = 0;
+  const Key key{id, matmul.a, matmul.b, matmul.d, linear.reads_c()};
+  for (const auto& [known, plan] : recent) {
+    if (known == key && linear.suits_device(plan)) return plan;
+  }
   const std::vector<spmul_plan> plans = linear.plans();
-  if (const std::size_t index = id - first_plan_id; index < plans.size()) linear.use(plans[index]);
+  const std::size_t index = id - first_plan_id;
+  const spmul_plan& plan = plans[index < plans.size() ? index : 0];
+  recent[oldest++ % recent.size()] = {key, plan};
+  return plan;
 }
 
 /// The list starts with the default, whose id of 0 spares later calls the listing.
@@ -192,7 +211,8 @@ cusparseStatus_t cusparseLtMatmul(const cusparseLtHandle_t* handle, const cuspar
     const spmul_device device = load<Handle>(handle, "handle").device;
     const auto record = load<Plan>(plan, "plan");
     Linear linear(device, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
-    record.searched ? linear.use(*record.searched) : use_config(linear, record.config_id);
+    const auto chosen = record.searched ? record.searched : plan_of_config(record.config_id, record.matmul, linear);
+    if (chosen) linear.use(*chosen);
     linear.run("cusparseLtMatmul");
   });
 }

@@ -46,6 +46,7 @@ Native load_functions() {
   bind(functions.explain, "spmul_explain");
   bind(functions.list_plans, "spmul_list_plans");
   bind(functions.tune, "spmul_tune");
+  bind(functions.check_plan, "spmul_check_plan");
   return functions;
 }
 

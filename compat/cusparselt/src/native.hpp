@@ -19,6 +19,7 @@ struct Native {
   decltype(&spmul_explain) explain;
   decltype(&spmul_list_plans) list_plans;
   decltype(&spmul_tune) tune;
+  decltype(&spmul_check_plan) check_plan;
 };
 
 const Native& native();

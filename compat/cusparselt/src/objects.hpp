@@ -43,6 +43,8 @@ struct Matrix {
   std::int16_t type = 0;  ///< An spmul_type, kept short so that a plan fits its object.
   bool is_row_major = false, is_structured = false;
 
+  bool operator==(const Matrix&) const = default;
+
   /// The elements from one matrix to the next when they lie back to back.
   [[nodiscard]] std::int64_t extent() const { return ld * (is_row_major ? rows : cols); }
 

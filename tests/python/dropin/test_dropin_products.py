@@ -109,15 +109,16 @@ def test_a_search_leaves_alone_a_selection_that_was_replaced(on_host):
 
 
 def test_every_configuration_gives_the_product(client):
-    run = Run(client, product("int8", "int32", sizes=(128, 16, 512)))
+    run = Run(client, product("int8", "int32", sizes=(128, 16, 256)))
     objects, results = run.objects, set()
     run.compress()
     for config in range(client.get(objects.selection, "config_max_id")):
         client.set(objects.selection, "config_id", config)
         client.call("MatmulPlanInit", objects.plan, objects.matmul, objects.selection)
-        run.memory["d"] = client.memory.upload(run.inputs["d"])
-        run.multiply()
-        results.add(run.result().tobytes())
+        for _ in range(2):  # The second call finds the configuration remembered.
+            run.memory["d"] = client.memory.upload(run.inputs["d"])
+            run.multiply()
+            results.add(run.result().tobytes())
     assert len(results) == 1
     assert_right(run)
 
