@@ -58,7 +58,7 @@ def in_graph(tokens: int) -> dict[str, float]:
 
 def measure(is_dropin: bool) -> None:
     warnings.simplefilter("ignore")
-    with torch.inference_mode():
+    with torch.no_grad():
         times = [eager(tokens) for tokens in EAGER_TOKENS], [in_graph(tokens) for tokens in GRAPH_TOKENS * is_dropin]
     print(json.dumps(times))
 

@@ -69,7 +69,7 @@ def test_a_copy_that_cannot_find_spmul_says_so(tmp_path):
     subprocess.run(arguments, env=os.environ | {"LD_LIBRARY_PATH": str(PATH.parent.parent)}, check=True)
 
 
-def test_doctor_says_which_library_would_load(monkeypatch):
+def test_doctor_says_which_library_would_load(monkeypatch, command):
     for variable in "LD_PRELOAD", "LD_LIBRARY_PATH":
         monkeypatch.delenv(variable, raising=False)
     plain = describe_choice()
@@ -79,6 +79,7 @@ def test_doctor_says_which_library_would_load(monkeypatch):
     assert re.search(f"programs? would load spmul's, {re.escape(str(PATH))}", describe_choice())
     monkeypatch.setenv("LD_PRELOAD", str(PATH))
     assert describe_choice().startswith(f"every process would load spmul's, {PATH}")
+    assert re.search("cuSPARSELt +every process would load", command("doctor")[1])
 
 
 def test_the_library_exports_the_31_functions_of_the_header_and_nothing_else():
