@@ -1,6 +1,7 @@
 // Sets of columns as bits, which give a row of a sparse product in sorted order without sorting.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -40,13 +41,23 @@ struct ColumnSet {
   /// columns outside `lowest` to `highest`.
   template <class Visit>
   void drain(std::int64_t lowest, std::int64_t highest, Visit visit) const {
-    for (std::int64_t group = lowest / group_columns; group <= highest / group_columns; ++group) {
-      std::uint64_t used = flags_as_bits(flags + group * group_words);
-      if (used == 0) continue;
-      std::memset(flags + group * group_words, 0, group_words);
-      for (; used != 0; used &= used - 1) {
-        const std::int64_t word = group * group_words + std::countr_zero(used);
-        visit(word * word_columns, std::exchange(words[word], 0));
+    // The used words are listed first. In a wide row most groups have just a few, which no predictor could
+    // learn, so four are always written and the count says how many were real.
+    constexpr int batch = 256;
+    std::array<std::uint32_t, batch + group_words> listed;
+    for (std::int64_t group = lowest / group_columns, last = highest / group_columns; group <= last;) {
+      int count = 0;
+      for (; group <= last && count < batch; ++group) {
+        std::uint64_t used = flags_as_bits(flags + group * group_words);
+        std::uint32_t* to = listed.data() + count;
+        count += std::popcount(used);
+        do {
+          for (int i = 0; i < 4; ++i, used &= used - 1) *to++ = group * group_words + std::countr_zero(used);
+        } while (used != 0);
+      }
+      for (int i = 0; i < count; ++i) {
+        flags[listed[i]] = Flag::clear;
+        visit(listed[i] * word_columns, std::exchange(words[listed[i]], 0));
       }
     }
   }

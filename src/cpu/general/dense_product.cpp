@@ -66,13 +66,16 @@ class DenseProduct {
 
   void run_slab(Range slab) {
     if (is_packed_) pack(slab);
-    const std::int64_t pieces = std::ssize(pieces_.all()), count = slab.size() * pieces;
+    const std::int64_t pieces = std::ssize(pieces_.all());
     const std::int64_t work = (a_.entries + a_.rows) * ceil_div(stride_ * sum_size_, std::int64_t{64});
     const std::int64_t tasks =
-        std::min<std::int64_t>(work * slab.size() / (task_work / 2), tasks_per_thread(work) * thread_count());
-    const std::int64_t step = ceil_div(count, std::max<std::int64_t>(tasks, 1));
-    parallel_for(ceil_div(count, step), [&](std::int64_t task, int thread) {
-      for (std::int64_t i = task * step; i < std::min(count, (task + 1) * step); ++i) {
+        std::clamp<std::int64_t>(work * slab.size() / (task_work / 2), 1, tasks_per_thread(work) * thread_count());
+    // The tasks share out the slab's panels in turn, and each panel's pieces by their cost.
+    const auto first_of = [&](std::int64_t task) {
+      return task * slab.size() / tasks * pieces + pieces_.first_after(task * slab.size() % tasks, tasks);
+    };
+    parallel_for(tasks, [&](std::int64_t task, int thread) {
+      for (std::int64_t i = first_of(task), end = first_of(task + 1); i < end; ++i) {
         multiply(pieces_.all()[i % pieces], i / pieces, columns_of(slab.begin + i / pieces), thread);
       }
     });

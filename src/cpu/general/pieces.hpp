@@ -10,7 +10,7 @@ namespace spmul::cpu {
 
 /// Some whole rows, or a part of one row that is too long for a piece.
 struct Piece {
-  static constexpr std::int64_t most_rows = 1024, most_entries = 8192;
+  static constexpr std::int64_t most_rows = 256, most_entries = 8192;
 
   Range rows, entries;
   std::int64_t part = -1;  ///< Counts the parts of all long rows. Whole rows have -1.
@@ -28,6 +28,9 @@ class Pieces final : public general::Analysis {
   [[nodiscard]] const std::vector<Piece>& all() const { return pieces_; }
   [[nodiscard]] const std::vector<LongRow>& long_rows() const { return long_rows_; }
   [[nodiscard]] std::int64_t parts() const { return long_rows_.empty() ? 0 : long_rows_.back().parts.end; }
+
+  /// The number of the first piece that lies mostly beyond a fraction of the whole cost. There must be a piece.
+  [[nodiscard]] std::int64_t first_after(std::int64_t numerator, std::int64_t denominator) const;
 
   [[nodiscard]] std::size_t bytes() const override {
     return pieces_.capacity() * sizeof(Piece) + long_rows_.capacity() * sizeof(LongRow);

@@ -80,17 +80,21 @@ class RowProducts {
   }
 
   /// Calls visit(position in A, range of positions in B) for each row of B that is not empty. Returns their columns.
-  template <class Visit>
+  template <bool reads_values = true, class Visit>
   Range for_each_term(std::int64_t row, Visit visit) const {
     // B's rows lie anywhere, so their offsets are fetched well ahead, and their entries once those have come.
-    constexpr std::int64_t lookahead = 4;
+    constexpr std::int64_t lookahead = 6, line = 64;
     Range span{b_.cols, 0};
     for (std::int64_t i = a_.offsets[row], end = a_.offsets[row + 1]; i < end; ++i) {
       if (i + 2 * lookahead < a_.entries) {
         __builtin_prefetch(b_.offsets + a_.columns[i + 2 * lookahead]);
         const std::int64_t later = b_.offsets[a_.columns[i + lookahead]];
-        __builtin_prefetch(b_.columns + later);
-        __builtin_prefetch(b_.values_as<std::byte>() + later * sum_size_);
+        const auto fetch = [](const void* first) {
+          __builtin_prefetch(first);
+          __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(first) + line));
+        };
+        fetch(b_.columns + later);
+        if constexpr (reads_values) fetch(b_.values_as<std::byte>() + later * sum_size_);
       }
       const Range entries{b_.offsets[a_.columns[i]], b_.offsets[a_.columns[i] + 1]};
       if (entries.size() == 0) continue;
@@ -105,7 +109,7 @@ class RowProducts {
   bool goes_dense(std::int64_t row) {
     if (!factors_.may_go_dense) return false;
     const auto fits = [&](std::int64_t width) { return width / (4 * ColumnSet::group_columns) <= products(row); };
-    if (!fits(b_.cols) && !fits(for_each_term(row, [](auto... /*term*/) {}).size())) return false;
+    if (!fits(b_.cols) && !fits(for_each_term<false>(row, [](auto... /*term*/) {}).size())) return false;
     if (sums_.data() == nullptr) allocate_dense();
     return true;
   }
@@ -123,7 +127,7 @@ class RowProducts {
     auto* stamps = sums_.data<std::uint32_t>();
     const auto stamp = static_cast<std::uint32_t>(row + 1);
     std::int64_t length = 0;
-    for_each_term(row, [&, columns = b_.columns](std::int64_t /*i*/, Range entries) {
+    for_each_term<false>(row, [&, columns = b_.columns](std::int64_t /*i*/, Range entries) {
       for (std::int64_t j = entries.begin; j < entries.end; ++j) {
         length += std::exchange(stamps[columns[j]], stamp) != stamp ? 1 : 0;
       }
