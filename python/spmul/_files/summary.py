@@ -77,7 +77,7 @@ def draw(matrix: Any, width: int = 64) -> str:
     across = min(columns, max(round(columns * scale), 16))
     cells = entries.row.astype(np.int64) * height // rows * across + entries.col.astype(np.int64) * across // columns
     counts = np.bincount(cells, minlength=height * across).reshape(height, across)
-    shades = np.ceil(np.sqrt(counts / max(counts.max(), 1)) * (len(_SHADES) - 1)).astype(int)
+    shades = np.ceil(np.sqrt(counts / max(int(counts.max()), 1)) * (len(_SHADES) - 1)).astype(int)
     stretch = 2 if 2 * across <= width and across == columns else 1
     lines = ["|" + "".join(_SHADES[shade] * stretch for shade in line) + "|" for line in shades]
     edge = "+" + "-" * (across * stretch) + "+"
