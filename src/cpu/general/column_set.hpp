@@ -42,9 +42,9 @@ struct ColumnSet {
   template <class Visit>
   void drain(std::int64_t lowest, std::int64_t highest, Visit visit) const {
     // The used words are listed first. In a wide row most groups have just a few, which no predictor could
-    // learn, so four are always written and the count says how many were real.
+    // learn, so three are always written and the count says how many were real.
     constexpr int batch = 256;
-    std::array<std::uint32_t, batch + group_words> listed;
+    std::array<std::uint32_t, batch + group_words + 2> listed;
     for (std::int64_t group = lowest / group_columns, last = highest / group_columns; group <= last;) {
       int count = 0;
       for (; group <= last && count < batch; ++group) {
@@ -52,7 +52,9 @@ struct ColumnSet {
         std::uint32_t* to = listed.data() + count;
         count += std::popcount(used);
         do {
-          for (int i = 0; i < 4; ++i, used &= used - 1) *to++ = group * group_words + std::countr_zero(used);
+          // The top bit spares countr_zero its branch for zero.
+          for (int i = 0; i < 3; ++i, used &= used - 1)
+            *to++ = group * group_words + std::countr_zero(used | 1ULL << 63);
         } while (used != 0);
       }
       for (int i = 0; i < count; ++i) {

@@ -105,10 +105,10 @@ class RowProducts {
     return span;
   }
 
-  /// Testing a group of flags costs a fraction of what merging costs for one product.
+  /// Testing a group of flags costs about half as much as merging one product.
   bool goes_dense(std::int64_t row) {
     if (!factors_.may_go_dense) return false;
-    const auto fits = [&](std::int64_t width) { return width / (4 * ColumnSet::group_columns) <= products(row); };
+    const auto fits = [&](std::int64_t width) { return width / (2 * ColumnSet::group_columns) <= products(row); };
     if (!fits(b_.cols) && !fits(for_each_term<false>(row, [](auto... /*term*/) {}).size())) return false;
     if (sums_.data() == nullptr) allocate_dense();
     return true;
