@@ -20,6 +20,18 @@ struct Product {
   [[nodiscard]] constexpr std::int64_t batches() const { return out.batches; }
   [[nodiscard]] constexpr std::int64_t tokens() const { return out.rows; }
   [[nodiscard]] constexpr std::int64_t features() const { return out.cols; }
+
+  /// The same product for some of its tokens.
+  [[nodiscard]] Product for_tokens(std::int64_t first, std::int64_t count) const {
+    Product part = *this;
+    Epilogue& e = part.epilogue;
+    for (View* view : {&part.x, &part.out, &e.token_scale, &e.bias, &e.c, &e.beta_scale}) {
+      if (!view->is_present()) continue;
+      view->data = static_cast<std::byte*>(view->data) + first * view->row_stride * size_of(view->type);
+      view->rows = count;
+    }
+    return part;
+  }
 };
 
 enum class Family : std::int32_t { cpu, narrow, wide, mma, fp32 };

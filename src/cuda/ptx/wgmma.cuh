@@ -37,12 +37,10 @@ __device__ __forceinline__ void add_accumulator() {
   asm volatile("add.f32 sum%0, sum%0, sum%1;" ::"n"(To), "n"(From));
 }
 
-/// A matrix in shared memory, in rows of 128 or 64 bytes with TMA's swizzle of that width.
+/// A matrix in shared memory, in rows of 128 bytes with TMA's swizzle of that width.
 /// `slab_bytes` is the step between slabs of 64 columns, for a B whose columns are the contiguous axis.
-template <int RowBytes>
 __device__ __forceinline__ std::uint64_t matrix_descriptor(SharedAddress start, std::uint32_t slab_bytes = 16) {
-  static_assert(RowBytes == 128 || RowBytes == 64);
-  constexpr std::uint64_t swizzle = RowBytes == 128 ? 1 : 2, eight_rows = 8 * RowBytes;
+  constexpr std::uint64_t swizzle = 1, eight_rows = 1024;
   return swizzle << 62 | (eight_rows >> 4) << 32 | (slab_bytes >> 4) << 16 | (start & 0x3FFFF) >> 4;
 }
 

@@ -1,27 +1,31 @@
 #include "cuda/backend.hpp"
 
+#include <unordered_map>
+
 #include "core/log.hpp"
-#include "cuda/answer.hpp"
 #include "cuda/structured/hardware.hpp"
 #include "cuda/structured/tune.hpp"
+#include "cuda/structured/verdict.hpp"
 
 namespace spmul::cuda {
 namespace {
 
-/// Ranking takes longer than a launch, and a model repeats a few shapes, so each thread remembers its latest choices.
+/// Ranking takes longer than a launch, and a model repeats its shapes, so each thread remembers its choices.
 Config default_config(const Problem& problem, const Hardware& hardware) {
   struct Choice {
-    const Hardware* hardware = nullptr;
+    const Hardware* hardware;
     Problem problem;
     Config config;
   };
-  thread_local std::array<Choice, 32> recent;
-  thread_local std::size_t oldest = 0;
-  for (const Choice& choice : recent) {
-    if (choice.hardware == &hardware && choice.problem == problem) return choice.config;
+  constexpr std::size_t most_choices = 8192;
+  thread_local std::unordered_multimap<std::int64_t, Choice> known;
+  const std::int64_t key = (problem.features * 8191 + problem.slices) * 8191 + problem.tokens;
+  for (auto [at, end] = known.equal_range(key); at != end; ++at) {
+    if (at->second.hardware == &hardware && at->second.problem == problem) return at->second.config;
   }
+  if (known.size() == most_choices) known.clear();
   const Config config = rank_configs(problem, hardware).front().config;
-  recent.at(oldest++ % recent.size()) = {&hardware, problem, config};
+  known.emplace(key, Choice{&hardware, problem, config});
   return config;
 }
 
@@ -67,18 +71,18 @@ class GpuBackend final : public StructuredBackend {
   [[nodiscard]] std::int64_t check(Queue queue, const View& weight, Pattern pattern) const override {
     const DeviceScope scope(queue);
     require_not_capturing(queue, "is_pruned");
-    const Answer answer;
-    check_async(queue, weight, pattern, {nullptr, answer.address()});
-    return answer.read(queue);
+    const Verdict verdict(queue);
+    launch_check(queue, weight, pattern, verdict.status());
+    return verdict.first_bad_group();
   }
 
   [[nodiscard]] std::int64_t compress(Queue queue, const View& weight, const PackedView& packed) const override {
     const DeviceScope scope(queue);
     require_not_capturing(queue, "compress");
-    const Answer answer;
-    check_async(queue, weight, packed.pattern, {nullptr, answer.address()});
-    launch_compress(queue, weight, packed, {}, answer.address());
-    return answer.read(queue);
+    const Verdict verdict(queue);
+    launch_check(queue, weight, packed.pattern, verdict.status());
+    launch_compress(queue, weight, packed, {}, verdict.status().first_group);
+    return verdict.first_bad_group();
   }
 
   void multiply(Queue queue, const Product& product, const Request& request) const override {

@@ -17,13 +17,13 @@ bool can_run_on_hopper(const Config& config, const Problem& problem, const Hardw
   if (tile == nullptr || !hardware.is_hopper() || problem.input == Problem::Input::irregular) return false;
   if (problem.input == Problem::Input::tokens_contiguous && !tile->can_transpose()) return false;
   if (problem.promotes && !tile->can_promote()) return false;
-  if (!is_between(config.stages, 2, HopperTile::most_stages) || !is_between(config.cluster_features, 1, 4) ||
-      config.cluster_features == 3 || !is_between(config.cluster_tokens, 1, 2) ||
-      !is_between(config.split, 1, is_narrow ? Card::max_cluster : 1)) {
+  if (!is_between(config.stages, 2, HopperTile::most_stages / tile->handovers()) ||
+      !is_between(config.cluster_features, 1, 4) || config.cluster_features == 3 ||
+      !is_between(config.cluster_tokens, 1, 2) || !is_between(config.split, 1, is_narrow ? Card::max_cluster : 1)) {
     return false;
   }
   const int cluster = config.cluster_size();
-  if (cluster > Card::max_cluster || hardware.resident_clusters.at(cluster) == 0) return false;
+  if (cluster > (is_narrow ? Card::max_cluster : 4) || hardware.resident_clusters.at(cluster) == 0) return false;
   // Each block's share of x must be whole repeats of the swizzle.
   if (tile->tokens % (8 * config.cluster_features) != 0) return false;
   if (shared_bytes_of(config, problem.format) > hardware.shared_bytes_per_block) return false;

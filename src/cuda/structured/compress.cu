@@ -6,6 +6,25 @@
 namespace spmul::cuda {
 namespace {
 
+/// The values of a group that a nibble names. An index would put the group in local memory.
+template <class T, int Size>
+__device__ __forceinline__ void select_kept(const T (&group)[Size], std::uint32_t nibble, T (&kept)[Size / 2]) {
+  const std::uint32_t first = nibble & 3, second = nibble >> 2;
+  std::uint32_t words[sizeof(group) / 4], result[2];
+  memcpy(words, group, sizeof(group));
+  if constexpr (Size == 2) {
+    result[0] = first == 0 ? words[0] : words[1];
+  } else if constexpr (sizeof(T) == 4) {
+    result[0] = first == 0 ? words[0] : (first == 1 ? words[1] : words[2]);
+    result[1] = second == 1 ? words[1] : (second == 2 ? words[2] : words[3]);
+  } else if constexpr (sizeof(T) == 2) {
+    result[0] = __byte_perm(words[0], words[1], 0x22 * first + 0x2200 * second + 0x1010);
+  } else {
+    result[0] = __byte_perm(words[0], 0, first + 0x10 * second);
+  }
+  memcpy(static_cast<void*>(kept), result, sizeof(kept));
+}
+
 template <class T, int Size>
 __device__ __forceinline__ void report_bad_group(const Strip<T, Size>& strip, const View& weight, std::int64_t batch,
                                                  std::int64_t row, std::int64_t index, PatternStatus status) {
@@ -16,16 +35,21 @@ __device__ __forceinline__ void report_bad_group(const Strip<T, Size>& strip, co
   }
   if (first < 0) return;
   // In a dense weight every thread gets here, and looking first spares most of them the atomic.
-  if (status.is_bad != nullptr && __ldcg(status.is_bad) == 0) atomicExch(status.is_bad, 1);
+
   // As an unsigned number, no_bad_group is the largest.
   auto* lowest = reinterpret_cast<unsigned long long*>(status.first_group);
   const unsigned long long position = (batch * weight.rows + row) * weight.cols + index * strip.cols + first * Size;
-  if (lowest != nullptr && position < __ldcg(lowest)) atomicMin(lowest, position);
+  if (lowest == nullptr) {
+    if (status.is_bad != nullptr && __ldcg(status.is_bad) == 0) *status.is_bad = 1;
+  } else if (position < __ldcg(lowest)) {
+    const bool is_first = atomicMin(lowest, position) == static_cast<unsigned long long>(no_bad_group);
+    if (is_first && status.is_bad != nullptr) *status.is_bad = 1;
+  }
 }
 
 template <class T, int Size>
 __global__ void check_strips(const Cells cells, const View weight, const PatternStatus status) {
-  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+  cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
     report_bad_group(Strip<T, Size>::load(weight, batch, row, index), weight, batch, row, index, status);
   });
 }
@@ -35,28 +59,19 @@ template <class T, int Size>
 __global__ void compress_strips(const Cells cells, const View weight, const PackedView packed,
                                 const PatternStatus status, const std::int64_t* veto) {
   using Dense = Strip<T, Size>;
-  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
-    const bool is_vetoed = veto != nullptr && *veto != no_bad_group;
+  if (veto != nullptr && *veto != no_bad_group) return;
+  cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
     const Dense strip = Dense::load(weight, batch, row, index);
-    if (is_vetoed) return;
+
     if (veto == nullptr) report_bad_group(strip, weight, batch, row, index, status);
 
     typename Dense::Kept kept;
     std::uint32_t nibbles = 0;
 #pragma unroll
     for (int group = 0; group < Dense::groups; ++group) {
-      const T(&values)[Size] = strip.values[group];
-      const std::uint32_t nibble = nibble_of<Size>(nonzero_mask(values));
+      const std::uint32_t nibble = nibble_of<Size>(nonzero_mask(strip.values[group]));
       nibbles |= nibble << 4 * group;
-#pragma unroll
-      for (int slot = 0; slot < Size / 2; ++slot) {
-        const int position = kept_position(Size == 2 ? Pattern::one_of_two : Pattern::two_of_four, nibble, slot);
-        // Selecting, where an index would put the strip in local memory.
-        BitsOf<T> bits = 0;
-#pragma unroll
-        for (int i = 0; i < Size; ++i) bits = i == position ? bit_cast<BitsOf<T>>(values[i]) : bits;
-        kept.values[group][slot] = bit_cast<T>(bits);
-      }
+      select_kept(strip.values[group], nibble, kept.values[group]);
     }
     Dense::nibbles_in(packed, batch, row, index) = nibbles;
     if (row < weight.rows && index * Dense::cols < weight.cols) Dense::kept_in(packed, batch, row, index) = kept;
@@ -66,7 +81,7 @@ __global__ void compress_strips(const Cells cells, const View weight, const Pack
 template <class T, int Size>
 __global__ void expand_strips(const Cells cells, const PackedView packed, const View weight) {
   using Dense = Strip<T, Size>;
-  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+  cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
     const typename Dense::Kept kept = Dense::kept_in(packed, batch, row, index);
     const std::uint32_t nibbles = Dense::nibbles_in(packed, batch, row, index);
     Dense strip;
@@ -94,7 +109,7 @@ void launch_compress(Queue queue, const View& weight, const PackedView& packed, 
   }
   visit_group(weight.type, packed.pattern, [&]<class T, int Size>() {
     const Cells cells{weight.batches, packed.row_blocks() * metadata::block_rows,
-                      packed.col_blocks() * metadata::block_groups / Strip<T, Size>::groups};
+                      packed.col_blocks() * metadata::block_groups / Strip<T, Size>::groups, veto != nullptr};
     cells.launch(queue, compress_strips<T, Size>, weight, packed, status, veto);
   });
 }

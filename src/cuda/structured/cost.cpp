@@ -9,47 +9,50 @@ namespace {
 
 // Fitted to an H100. Times are in nanoseconds, and what scales with the card is relative to its properties.
 namespace rate {
-constexpr double memory_efficiency = 1.02;
-constexpr double flood_slowdown = 0.0868;  // Memory's, for each 100 KB that a multiprocessor has in flight.
-constexpr double l2_bytes = 43.5;          // A nanosecond, for each multiprocessor of the card.
-constexpr double inflow_bytes = 135;       // A nanosecond, into one multiprocessor.
-constexpr double load_latency = 742;
-constexpr double held_stages = 0.532;  // Of a ring, which are being read and not filled.
-constexpr double multicast_latency = 118;
-constexpr double crowding = 1.12;          // Blocks do not spread evenly when the previous kernel's are still resident.
-constexpr double ragged_turn = 1.68;       // What a last turn with few blocks costs, of the part that it leaves empty.
-constexpr double power_share = 0.556;      // At the power limit, what the card's mean time on its pipes stretches by,
-constexpr double power_l2_byte = 0.00305;  // and what a byte from L2 adds to it.
+constexpr double memory_efficiency = 1.01;
+constexpr double flood_slowdown = 0.0311;  // Memory's, for each 100 KB that a multiprocessor has in flight.
+constexpr double l2_bytes = 44;            // A nanosecond, for each multiprocessor of the card.
+constexpr double inflow_bytes = 174;       // A nanosecond, into one multiprocessor.
+constexpr double load_latency = 560;
+constexpr double held_stages = 0.867;  // Of a ring, which are being read and not filled.
+constexpr double early_slice = 0.104;  // What handing slices over singly gives back.
+constexpr double spare_weight = 0.314;
+constexpr double multicast_latency = 160;
+constexpr double crowding = 1.27;          // Blocks do not spread evenly when the previous kernel's are still resident.
+constexpr double ragged_turn = 2.14;       // What a last turn with few blocks costs, of the part that it leaves empty.
+constexpr double power_share = 0.335;      // At the power limit, what the card's mean time on its pipes stretches by,
+constexpr double power_l2_byte = 0.00205;  // and what a byte from L2 adds to it.
 
-constexpr double wgmma_token = 0.332;   // An instruction's time for each token,
-constexpr double wgmma_start = 16.5;    // and for reading A,
-constexpr double wgmma_unpack = 23.2;   // or for unpacking it.
-constexpr double fill_byte = 0.000657;  // What arriving data takes from the instructions' shared memory bandwidth.
-constexpr double stage_turn = 70.8;     // From one stage's last instruction to the next's first.
+constexpr double wgmma_token = 0.335;  // An instruction's time for each token,
+constexpr double wgmma_start = 9.08;   // and for reading A,
+constexpr double wgmma_unpack = 20.3;  // or for unpacking it.
+constexpr double fill_byte = 0.002;    // What arriving data takes from the instructions' shared memory bandwidth.
+constexpr double stage_turn = 92.6;    // From one stage's last instruction to the next's first.
 constexpr double record_turn = 132;
 constexpr double promotion = 0.9;  // For each accumulator and stage.
 
-constexpr double mma_fragment = 3.19;  // An instruction's share of a multiprocessor's time.
-constexpr double mma_unpack = 2.71;
-constexpr double mma_byte = 0.00198;
-constexpr double mma_turn = 138;
+constexpr double mma_fragment = 3.09;  // An instruction's share of a multiprocessor's time.
+constexpr double mma_unpack = 2.45;
+constexpr double mma_byte = 0.00133;
+constexpr double mma_turn = 152;
 
-constexpr double launch = 2160;
-constexpr double mma_launch = 693;
-constexpr double cluster_launch = 161;  // For each doubling of a cluster.
-constexpr double block_start = 6140;
-constexpr double split_finish = 175;
-constexpr double staged_output = 0.209;     // For each sum that a block stages.
-constexpr double finished_output = 0.0232;  // For each that it finishes.
-constexpr double chunked_output = 0.0435;
-constexpr double slot_wait = 0.0366;  // For each sum that finds no free slot.
+constexpr double launch = 2400;
+constexpr double mma_launch = 597;
+constexpr double cluster_launch = 84.7;  // For each doubling of a cluster.
+constexpr double block_start = 8420;
+constexpr double second_turn = 1340;  // Waiting blocks keep the next kernel from starting early.
+constexpr double split_finish = 220;
+constexpr double staged_output = 0.241;      // For each sum that a block stages.
+constexpr double finished_output = 0.00834;  // For each that it finishes.
+constexpr double chunked_output = 0.0295;
+constexpr double slot_wait = 0.0495;  // For each sum that finds no free slot.
 }  // namespace rate
 
 /// Resources that are nearly as scarce as the scarcest delay it too.
 double soft_max(std::initializer_list<double> times) {
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, 6);
-  return std::pow(sum, 1.0 / 6);
+  for (const double time : times) sum += (time * time * time) * (time * time * time);
+  return std::cbrt(std::sqrt(sum));
 }
 
 /// What one block of a kernel costs.
@@ -57,6 +60,7 @@ struct Block {
   int depth = 1;      ///< Slices in a stage.
   double busy = 0;    ///< A stage's time on the pipes that all of a multiprocessor's blocks share.
   double chain = 0;   ///< A stage's time when the block has them to itself.
+  double ahead = 0;   ///< How many stages are on their way.
   double finish = 0;  ///< The epilogue's.
   int most_resident = 1;
 };
@@ -82,9 +86,8 @@ class Model {
     const double stage_bytes = block.depth * (weight_bytes() + x_bytes());
     const double latency =
         rate::load_latency + (config_.cluster_features * config_.cluster_tokens > 1 ? rate::multicast_latency : 0);
-    const double on_chip =
-        stages * soft_max({load * block.busy, busiest * stage_bytes / rate::inflow_bytes, turns * block.chain,
-                           turns * (latency + block.chain) / (config_.stages - rate::held_stages)});
+    const double on_chip = stages * soft_max({load * block.busy, busiest * stage_bytes / rate::inflow_bytes,
+                                              turns * block.chain, turns * (latency + block.chain) / block.ahead});
     const double fetched =
         block.depth * (weight_bytes() / config_.cluster_tokens + x_bytes() / config_.cluster_features);
     const double l2 = blocks / all * stages * fetched / rate::l2_bytes;
@@ -94,7 +97,8 @@ class Model {
 
     const double start = rate::launch + rate::cluster_launch * std::log2(cluster) +
                          (config_.family == Family::mma ? rate::mma_launch : 0);
-    const double restarts = config_.family == Family::wide ? 0 : (turns - 1) * rate::block_start;
+    const double restarts =
+        config_.family == Family::wide ? 0 : (turns - 1) * rate::block_start + (turns > 1 ? rate::second_turn : 0);
     return start + soft_max({on_chip + restarts + (turns - 1) * block.finish, l2, memory, power}) + block.finish;
   }
 
@@ -104,7 +108,7 @@ class Model {
     const int cluster = config_.cluster_size();
     if (cluster == 1) return hardware_.multiprocessors;
     const int singly = hardware_.resident_clusters.at(cluster) * cluster;
-    return can_double_up && blocks > singly ? std::max(singly, 4 * hardware_.resident_clusters[4]) : singly;
+    return can_double_up && blocks > singly ? std::max(singly, 3 * hardware_.resident_clusters[3]) : singly;
   }
 
   /// A block's, for one slice.
@@ -146,7 +150,9 @@ class Model {
     Block block{
         .depth = tile.depth,
         .busy = tile.consumers() * instructions * each + rate::fill_byte * tile.depth * (weight_bytes() + x_bytes()),
-        .chain = instructions * each + turn,
+        .chain = instructions * each + turn * tile.handovers(),
+        .ahead = config_.stages + (tile.has_spare_weight() ? rate::spare_weight : 0) +
+                 (tile.handovers() > 1 ? rate::early_slice : 0) - rate::held_stages,
         .finish = staged_finish(1),
         .most_resident = is_wide ? 1 : tile.blocks_by_registers()};
     if (is_wide && problem_.stores_through_tma) {
@@ -163,7 +169,12 @@ class Model {
     const double busy = operands * (rate::mma_fragment * tile.tokens / 8 +
                                     (tile.is_quantized ? rate::mma_unpack * tile.token_warps : 0)) +
                         rate::mma_byte * tile.depth() * (weight_bytes() + x_bytes());
-    return {tile.depth(), busy, busy + rate::mma_turn, staged_finish(tile.k_warps()), tile.blocks_by_registers()};
+    return {tile.depth(),
+            busy,
+            busy + rate::mma_turn,
+            config_.stages - rate::held_stages,
+            staged_finish(tile.k_warps()),
+            tile.blocks_by_registers()};
   }
 
   const Config& config_;
@@ -177,11 +188,36 @@ double fp32_nanoseconds(const Config& config, const Problem& problem, const Hard
   return rate::launch + waves * static_cast<double>(problem.slices) * (20 + 5 * config.tile_tokens);
 }
 
+struct Cut {
+  std::int64_t tail_tokens = 0;
+  double nanoseconds = 0;
+};
+
+Cut best_cut(const Config& config, const Problem& problem, const Hardware& hardware) {
+  const Cut whole{0, Model(config, problem, hardware).nanoseconds()};
+  if (config.family != Family::wide || problem.batches > 1 ||
+      hardware.resident_clusters[tail_config.cluster_size()] == 0)
+    return whole;
+  Problem head = problem, tail = problem;
+  head.tokens = 1;
+  const std::int64_t steps_across = head.steps(config), wave = hardware.resident_clusters.at(config.cluster_size());
+  head.tokens = problem.steps(config) / wave * wave / steps_across * config.tile_tokens * config.cluster_tokens;
+  tail.tokens -= head.tokens;
+  if (head.tokens == 0 || tail.tokens <= 0) return whole;
+  const Cut cut{tail.tokens,
+                Model(config, head, hardware).nanoseconds() + Model(tail_config, tail, hardware).nanoseconds()};
+  return cut.nanoseconds < whole.nanoseconds ? cut : whole;
+}
+
 }  // namespace
 
 double estimate_microseconds(const Config& config, const Problem& problem, const Hardware& hardware) {
   if (config.family == Family::fp32) return fp32_nanoseconds(config, problem, hardware) / 1000;
-  return Model(config, problem, hardware).nanoseconds() / 1000;
+  return best_cut(config, problem, hardware).nanoseconds / 1000;
+}
+
+std::int64_t tail_tokens(const Config& config, const Problem& problem, const Hardware& hardware) {
+  return best_cut(config, problem, hardware).tail_tokens;
 }
 
 }  // namespace spmul::cuda

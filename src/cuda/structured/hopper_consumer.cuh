@@ -68,7 +68,10 @@ class Consumer {
   template <Type Element, bool Transposed = false>
   __device__ __forceinline__ void run(int stages) {
 #pragma unroll 1
-    for (int done = 0; done < stages; ++done) consume_stage<Element, Transposed, 0>(done != 0);
+    for (int done = 0; done < stages; ++done) {
+      unrolled<Tile.handovers()>(
+          [&](auto handover) { consume<Element, Transposed, 0, handover>(done != 0 || handover != 0); });
+    }
   }
 
   /// Hopper's fp8 accumulator keeps about 14 bits, so each stage sums from zero and is then added in fp32.
@@ -77,39 +80,42 @@ class Consumer {
     unrolled<Tile.accumulators()>([](auto i) { ptx::clear_accumulator<i>(); });
 #pragma unroll 1
     for (; stages > 0; --stages) {
-      consume_stage<Element, false, Tile.accumulators()>(false);
-      unrolled<Tile.accumulators()>([](auto i) { ptx::add_accumulator<i, Tile.accumulators() + i>(); });
+      unrolled<Tile.handovers()>([&](auto handover) {
+        consume<Element, false, Tile.accumulators(), handover>(false);
+        unrolled<Tile.accumulators()>([](auto i) { ptx::add_accumulator<i, Tile.accumulators() + i>(); });
+      });
     }
   }
 
-  /// Multiplies the next stage into the accumulators from `First` on.
-  template <Type Element, bool Transposed, int First>
-  __device__ __forceinline__ void consume_stage(bool accumulate) {
-    constexpr int blocks = Tile.depth * metadata_blocks_per_slice(Element);
-    constexpr int steps_per_block = 2 * Tile.depth / blocks;  // The selector picks the lanes that describe each.
-    constexpr int value_row_bytes = Tile.depth * slice_value_bytes;
-    constexpr int band_bytes = metadata::band_rows * value_row_bytes;
+  /// Multiplies a part of the next stage into the accumulators from `First` on.
+  template <Type Element, bool Transposed, int First, int Handover>
+  __device__ __forceinline__ void consume(bool accumulate) {
+    static_assert(Tile.depth * slice_value_bytes == slice_bytes);
+    constexpr int slices = Tile.depth / Tile.handovers(), blocks = slices * metadata_blocks_per_slice(Element);
+    constexpr int steps_per_block = 2 * slices / blocks;  // The selector picks the lanes that describe each.
+    constexpr int band_bytes = metadata::band_rows * slice_bytes;
 
-    const ptx::SharedAddress start = acquire(Tile.stage_bytes({Element}));
-    const std::uint64_t x = ptx::matrix_descriptor<slice_bytes>(start, Transposed ? 64 * slice_bytes : 16);
-    const std::uint64_t values =
-        ptx::matrix_descriptor<value_row_bytes>(start + Tile.x_bytes() + first_band_ * band_bytes);
+    const ptx::SharedAddress weight = cursor_.weight(launch_);
+    const std::uint64_t x = ptx::matrix_descriptor(cursor_.x(), Transposed ? 64 * slice_bytes : 16);
+    const std::uint64_t values = ptx::matrix_descriptor(weight + first_band_ * band_bytes);
     std::uint32_t words[blocks][Tile.bands()];
-    load_metadata(start + Tile.x_bytes() + Tile.value_bytes(), words);
+    cursor_.full(Handover).wait(cursor_.lap());
+    load_metadata(weight + Tile.value_bytes() + Handover * blocks * Tile.metadata_block_bytes(), words);
 
     ptx::wgmma_fence();
-    unrolled<2 * Tile.depth>([&](auto step) {
-      constexpr int x_offset = step / 2 * Tile.tokens * slice_bytes + step % 2 * (Transposed ? 32 * slice_bytes : 64);
+    unrolled<2 * slices>([&](auto step) {
       unrolled<Tile.bands()>([&](auto band) {
-        constexpr int s = decltype(step)::value;
-        ptx::sparse_wgmma<Element, Transposed, Tile.tokens, First + band * Tile.tokens / 2, s % steps_per_block>(
-            ptx::advanced(values, band * band_bytes + 32 * s), ptx::advanced(x, x_offset),
-            words[s / steps_per_block][band], accumulate || s > 0);
+        constexpr int own = decltype(step)::value, in_stage = 2 * slices * Handover + own;
+        constexpr int x_offset =
+            in_stage / 2 * Tile.tokens * slice_bytes + own % 2 * (Transposed ? 32 * slice_bytes : 64);
+        ptx::sparse_wgmma<Element, Transposed, Tile.tokens, First + band * Tile.tokens / 2, own % steps_per_block>(
+            ptx::advanced(values, band * band_bytes + 32 * in_stage), ptx::advanced(x, x_offset),
+            words[own / steps_per_block][band], accumulate || own > 0);
       });
     });
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-    release();
+    release(Handover);
   }
 
   /// Each record is unpacked while the one before it is being multiplied.
@@ -117,12 +123,13 @@ class Consumer {
   __device__ __forceinline__ void consume_records(bool accumulate) {
     constexpr int records = Tile.depth / slices_per_record;
     const RecordLayout layout{Bits, launch_.job.weight.record().scales};
-    const ptx::SharedAddress start = acquire(launch_.stage_bytes);
-    const std::uint64_t x = ptx::matrix_descriptor<slice_bytes>(start);
+    const ptx::SharedAddress weight = cursor_.weight(launch_);
+    const std::uint64_t x = ptx::matrix_descriptor(cursor_.x());
+    cursor_.full(0).wait(cursor_.lap());
     unrolled<records * Tile.bands()>([&](auto unit) {
       constexpr int band = unit / records, record = unit % records;
-      const RecordShare<Element, Bits> share(start + Tile.x_bytes() + (first_band_ * records + unit) * layout.bytes(),
-                                             layout.scales, threadIdx.x % 128);
+      const RecordShare<Element, Bits> share(weight + (first_band_ * records + unit) * layout.bytes(), layout.scales,
+                                             threadIdx.x % 128);
       std::uint32_t operands[record_steps][4], words[] = {share.word(0), share.word(2)};
 #pragma unroll
       for (int step = 0; step < record_steps; ++step) {
@@ -160,25 +167,18 @@ class Consumer {
     }
   }
 
-  /// Waits for the next stage, and returns its address.
-  __device__ __forceinline__ ptx::SharedAddress acquire(int stage_bytes) const {
-    SharedHeader<Tile>& shared = shared_header<Tile>();
-    shared.full[cursor_.stage].wait(cursor_.lap);
-    return ptx::shared_address(shared.stages()) + cursor_.stage * stage_bytes;
-  }
-
   /// Tells every producer that writes to this block's stage.
-  __device__ __forceinline__ void release() {
+  __device__ __forceinline__ void release(int handover = 0) {
     if (const int lane = threadIdx.x % 32; lane < launch_.cluster_tiles()) {
-      shared_header<Tile>().empty[cursor_.stage].arrive_in_block(first_peer_ + lane);
+      cursor_.empty(handover).arrive_in_block(first_peer_ + lane);
     }
-    cursor_.advance(launch_.config.stages);
+    if (handover == Tile.handovers() - 1) cursor_.advance(launch_.config.stages);
   }
 
   const HopperJob& launch_;
   int first_peer_, first_band_;
   std::uint32_t metadata_offset_;
-  Cursor cursor_;
+  Cursor<Tile> cursor_;
 };
 
 }  // namespace spmul::cuda

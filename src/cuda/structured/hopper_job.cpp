@@ -98,8 +98,8 @@ HopperJob::HopperJob(const Product& product, const Config& chosen, HopperTile ti
       schedule(product, chosen, blocks_at_once),
       config(chosen),
       split(ceil_div(slices_of(product.weight), tile.depth), chosen.split),
-      stage_bytes(tile.stage_bytes(Format::of(product.weight))),
-      weight_bytes(tile.loaded_bytes(Format::of(product.weight)) - tile.x_bytes()),
+      weight_pitch(tile.weight_pitch(Format::of(product.weight))),
+      weight_bytes(tile.weight_bytes(Format::of(product.weight))),
       tokens_contiguous_in_x(!tma_can_address(product.x)),
       weight_is_streamed(schedule.steps() * chosen.cluster_size() <= blocks_at_once ||
                          (product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens &&

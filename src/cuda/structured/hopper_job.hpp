@@ -31,7 +31,7 @@ struct HopperJob {
   Schedule schedule;
   Config config;
   Split split;
-  int stage_bytes;
+  int weight_pitch;
   int weight_bytes;  ///< In a stage.
   bool tokens_contiguous_in_x;
   bool weight_is_streamed;  ///< Nothing reads it again, once the blocks that run together have.

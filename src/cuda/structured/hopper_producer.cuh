@@ -36,7 +36,9 @@ class Producer {
   /// A block must outlive the arrivals that its peers send to its barriers.
   __device__ __forceinline__ void wait_for_peers() {
     for (int i = 0; i < launch_.config.stages; ++i, cursor_.advance(launch_.config.stages)) {
-      shared_header<Tile>().empty[cursor_.stage].wait(cursor_.lap ^ 1);
+      for (int handover = 0; handover < Tile.handovers(); ++handover) {
+        cursor_.empty(handover).wait(cursor_.lap() ^ 1);
+      }
     }
   }
 
@@ -87,50 +89,59 @@ class Producer {
   template <bool SharesValues, bool SharesX>
   __device__ __forceinline__ void load(Corners at, int count) {
     constexpr int half_value_bytes = Tile.value_bytes() / 2;
-    SharedHeader<Tile>& shared = shared_header<Tile>();
+
     const int across = launch_.config.cluster_features, quarter = x_quarter();
     const CUtensorMap* map = x_map(at.x.outer);
     const int tokens = launch_.tokens_contiguous_in_x
                            ? Tile.tokens
                            : min(max(static_cast<int>(launch_.job.tokens()) - at.x.outer, 0), Tile.tokens);
-    const int bytes = launch_.weight_bytes + tokens * Tile.depth * slice_bytes;
+    const int x_bytes = tokens * Tile.depth / Tile.handovers() * slice_bytes;
     [[maybe_unused]] const int value_sharers = (1 | 1 << across) << (place_.first_peer + place_.feature);
     const int x_sharers = ((1 << across) - 1) << (place_.first_peer + across * place_.token);
     // A streamed weight should not push x and the output out of L2.
     const ptx::CachePolicy x_policy = ptx::evict_normally();
     const ptx::CachePolicy weight_policy = launch_.weight_is_streamed ? ptx::evict_first() : x_policy;
-#pragma unroll 1
-    for (; count > 0; --count, at.advance(), cursor_.advance(launch_.config.stages)) {
-      ptx::Barrier& full = shared.full[cursor_.stage];
-      const ptx::SharedAddress x = ptx::shared_address(shared.stages()) + cursor_.stage * launch_.stage_bytes;
-      const ptx::SharedAddress values = x + Tile.x_bytes();
-      shared.empty[cursor_.stage].wait(cursor_.lap ^ 1);
-      full.arrive_expecting(bytes);
 
+    const auto load_weight = [&](ptx::SharedAddress values, ptx::Barrier& full) {
       if constexpr (!Tile.is_quantized) {
         fetch<SharesValues>(values + place_.token * half_value_bytes, launch_.values, at.values, full, weight_policy,
                             value_sharers);
       }
       if constexpr (!SharesValues && value_boxes(Tile, 1) == 2) {
-        ptx::load_box(values + half_value_bytes, launch_.values,
-                      ptx::Corner{at.values.inner, at.values.outer + Tile.features / 2, at.values.batch}, full,
-                      weight_policy);
+        const ptx::Corner second{at.values.inner, at.values.outer + Tile.features / 2, at.values.batch};
+        ptx::load_box(values + half_value_bytes, launch_.values, second, full, weight_policy);
       }
       ptx::load_box(values + Tile.value_bytes(), launch_.metadata, at.metadata, full, weight_policy);
-
+    };
+    const auto load_x = [&](ptx::SharedAddress stage, int first, int end, ptx::Barrier& full) {
       if (Tile.can_transpose() && launch_.tokens_contiguous_in_x) {
         constexpr int slabs = std::max(Tile.tokens / 64, 1);
 #pragma unroll 1
-        for (int slab = 0, row = quarter * 16; slab < Tile.depth * slabs; ++slab) {
+        for (int slab = first * slabs, row = quarter * 16; slab < end * slabs; ++slab) {
           const ptx::Corner corner{at.x.outer + slab % slabs * 64, at.x.inner + slab / slabs * 64 + row, at.x.batch};
-          fetch<SharesX>(x + (64 * slab + row) * slice_bytes, launch_.x, corner, full, x_policy, x_sharers);
+          fetch<SharesX>(stage + (64 * slab + row) * slice_bytes, launch_.x, corner, full, x_policy, x_sharers);
         }
       } else if (map != nullptr) {
 #pragma unroll
-        for (int slice = 0, row = quarter * (Tile.tokens / 4); slice < Tile.depth; ++slice) {
+        for (int slice = first, row = quarter * (Tile.tokens / 4); slice < end; ++slice) {
           const ptx::Corner corner{at.x.inner + slice * at.slice_cols, at.x.outer + row, at.x.batch};
-          fetch<SharesX>(x + (slice * Tile.tokens + row) * slice_bytes, *map, corner, full, x_policy, x_sharers);
+          fetch<SharesX>(stage + (slice * Tile.tokens + row) * slice_bytes, *map, corner, full, x_policy, x_sharers);
         }
+      }
+    };
+
+#pragma unroll 1
+    for (; count > 0; --count, at.advance(), cursor_.advance(launch_.config.stages)) {
+      constexpr bool waits_for_weight = Tile.handovers() > 1 && !Tile.has_spare_weight();
+      cursor_.empty(0).wait(cursor_.lap() ^ 1);
+      cursor_.full(0).arrive_expecting(launch_.weight_bytes + x_bytes);
+      if constexpr (!waits_for_weight) load_weight(cursor_.weight(launch_), cursor_.full(0));
+      load_x(cursor_.x(), 0, Tile.depth / Tile.handovers(), cursor_.full(0));
+      if constexpr (Tile.handovers() > 1) {
+        cursor_.empty(1).wait(cursor_.lap() ^ 1);
+        if constexpr (waits_for_weight) load_weight(cursor_.weight(launch_), cursor_.full(0));
+        cursor_.full(1).arrive_expecting(x_bytes);
+        load_x(cursor_.x(), 1, 2, cursor_.full(1));
       }
     }
   }
@@ -147,7 +158,7 @@ class Producer {
 
   const HopperJob& launch_;
   ClusterPlace place_;
-  Cursor cursor_;
+  Cursor<Tile> cursor_;
 };
 
 }  // namespace spmul::cuda

@@ -39,7 +39,7 @@ struct alignas(1024) SharedHeader {
   /// One warp calls this. A stage is free once every consumer warp that its loads reach has let go of it.
   __device__ __forceinline__ void init_ring(const HopperJob& launch) {
     static_assert(sizeof(SharedHeader) == Tile.header_bytes());
-    if (const int stage = threadIdx.x % 32; stage < launch.config.stages) {
+    if (const int stage = threadIdx.x % 32; stage < launch.config.stages * Tile.handovers()) {
       full[stage].init(1);
       empty[stage].init(4 * Tile.consumers() * launch.cluster_tiles());
     }
@@ -59,16 +59,40 @@ __device__ __forceinline__ SharedHeader<Tile>& shared_header() {
 }
 
 /// A position in the ring.
-struct Cursor {
-  int stage = 0;
-  std::uint32_t lap = 0;  ///< Its parity.
+template <HopperTile Tile>
+class Cursor {
+ public:
+  /// The parity of the laps done.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t lap() const { return lap_; }
+
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& full(int handover) const {
+    return shared_header<Tile>().full[stage_ * Tile.handovers() + handover];
+  }
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& empty(int handover) const {
+    return shared_header<Tile>().empty[stage_ * Tile.handovers() + handover];
+  }
+
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress x() const { return start() + stage_ * Tile.x_bytes(); }
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress weight(const HopperJob& launch) const {
+    return start() + launch.config.stages * Tile.x_bytes() +
+           (Tile.has_spare_weight() ? weight_buffer_ : stage_) * launch.weight_pitch;
+  }
 
   __device__ __forceinline__ void advance(int stages) {
-    if (++stage == stages) {
-      stage = 0;
-      lap ^= 1;
+    if (++weight_buffer_ == Tile.weight_buffers(stages)) weight_buffer_ = 0;
+    if (++stage_ == stages) {
+      stage_ = 0;
+      lap_ ^= 1;
     }
   }
+
+ private:
+  __device__ __forceinline__ static ptx::SharedAddress start() {
+    return ptx::shared_address(shared_header<Tile>().stages());
+  }
+
+  int stage_ = 0, weight_buffer_ = 0;
+  std::uint32_t lap_ = 0;
 };
 
 }  // namespace spmul::cuda

@@ -7,7 +7,7 @@ namespace {
 
 template <class T, int Size>
 __global__ void prune_strips(const Cells cells, const View weight, const View pruned) {
-  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+  cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
     auto strip = Strip<T, Size>::load(weight, batch, row, index);
 #pragma unroll
     for (auto& group : strip.values) {

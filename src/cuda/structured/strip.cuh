@@ -29,9 +29,10 @@ struct alignas(16) Strip {
     if (row >= weight.rows || col >= weight.cols) return strip;
     const T* from = &weight.at<T>(batch, row, col);
     if (is_vector(weight, from, col)) return *reinterpret_cast<const Strip*>(from);
+    const int count = static_cast<int>(weight.cols - col);
 #pragma unroll
-    for (int i = 0; i < cols; ++i) {
-      if (col + i < weight.cols) strip.values[i / Size][i % Size] = from[i * weight.col_stride];
+    for (int i = 0; i < cols; ++i, from += weight.col_stride) {
+      if (i < count) strip.values[i / Size][i % Size] = *from;
     }
     return strip;
   }
@@ -44,9 +45,10 @@ struct alignas(16) Strip {
       *reinterpret_cast<Strip*>(to) = *this;
       return;
     }
+    const int count = static_cast<int>(weight.cols - col);
 #pragma unroll
-    for (int i = 0; i < cols; ++i) {
-      if (col + i < weight.cols) to[i * weight.col_stride] = values[i / Size][i % Size];
+    for (int i = 0; i < cols; ++i, to += weight.col_stride) {
+      if (i < count) *to = values[i / Size][i % Size];
     }
   }
 

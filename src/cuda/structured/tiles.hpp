@@ -53,13 +53,17 @@ struct HopperTile {
   static constexpr int most_stages = 16;
 
   int features, tokens;
-  int depth;  ///< Slices in a stage.
+  /// Slices in a stage. With two, a row of values is 128 bytes; L2 serves one of 64 no faster.
+  int depth;
   bool is_quantized = false;
 
   /// Warpgroups that multiply, and how many bands of 64 features each has.
   [[nodiscard]] constexpr int consumers() const { return features == 64 ? 1 : 2; }
   [[nodiscard]] constexpr int bands() const { return features / 64 / consumers(); }
   [[nodiscard]] constexpr int accumulators() const { return bands() * tokens / 2; }
+
+  /// Few stages of a large tile fit, so their slices are handed over one at a time, each with its own barriers.
+  [[nodiscard]] constexpr int handovers() const { return !is_quantized && accumulators() > 64 ? depth : 1; }
 
   /// fp8's partial sums need a second set of accumulators.
   [[nodiscard]] constexpr bool can_promote() const { return !is_quantized && accumulators() <= 96; }
@@ -75,22 +79,27 @@ struct HopperTile {
     return is_quantized ? 5 : 6 / consumers();
   }
 
-  // A stage is x, then the values, then the metadata.
+  // The ring is a buffer of x for each stage, then the weight's buffers: values, then metadata.
   [[nodiscard]] constexpr int x_bytes() const { return depth * tokens * slice_bytes; }
   [[nodiscard]] constexpr int value_bytes() const { return is_quantized ? 0 : depth * features * slice_value_bytes; }
   [[nodiscard]] constexpr int metadata_block_bytes() const { return features * metadata::block_groups / 2; }
-  [[nodiscard]] constexpr int loaded_bytes(Format format) const {
-    return x_bytes() + value_bytes() + format.metadata_bytes(features, depth);
+  [[nodiscard]] constexpr int weight_bytes(Format format) const {
+    return value_bytes() + format.metadata_bytes(features, depth);
   }
   /// The swizzle repeats every 1024 bytes.
-  [[nodiscard]] constexpr int stage_bytes(Format format) const { return round_up(loaded_bytes(format), 1024); }
+  [[nodiscard]] constexpr int weight_pitch(Format format) const { return round_up(weight_bytes(format), 1024); }
+
+  /// A stage's weight is needed with its first slice and free only after its last. A spare buffer lets it load as early
+  /// as that slice's x; the wider tiles have no room for one.
+  [[nodiscard]] constexpr bool has_spare_weight() const { return handovers() > 1 && features == 128; }
+  [[nodiscard]] constexpr int weight_buffers(int stages) const { return stages + (has_spare_weight() ? 1 : 0); }
 
   /// The barriers and the epilogue's terms, which precede the stages.
   [[nodiscard]] constexpr int header_bytes() const {
     return round_up(16 * (most_stages + 1) + term_bytes(features, tokens), 1024);
   }
   [[nodiscard]] constexpr int pipeline_bytes(Format format, int stages) const {
-    return header_bytes() + stages * stage_bytes(format);
+    return header_bytes() + stages * x_bytes() + weight_buffers(stages) * weight_pitch(format);
   }
 };
 
@@ -103,7 +112,7 @@ inline constexpr std::array narrow_tiles{
     HopperTile{128, 32, 2},
     HopperTile{128, 64, 2},
     HopperTile{128, 128, 2},
-    HopperTile{128, 256, 1},
+    HopperTile{128, 256, 2},
     HopperTile{256, 64, 2},
 
     // For quantized weights.
@@ -119,13 +128,13 @@ inline constexpr std::array narrow_tiles{
 
 inline constexpr std::array wide_tiles{
     HopperTile{128, 128, 2},
-    HopperTile{128, 192, 1},
-    HopperTile{128, 256, 1},
-    HopperTile{256, 96, 1},
-    HopperTile{256, 128, 1},
-    HopperTile{256, 160, 1},
-    HopperTile{256, 192, 1},
-    HopperTile{384, 128, 1},
+    HopperTile{128, 192, 2},
+    HopperTile{128, 256, 2},
+    HopperTile{256, 96, 2},
+    HopperTile{256, 128, 2},
+    HopperTile{256, 160, 2},
+    HopperTile{256, 192, 2},
+    HopperTile{384, 128, 2},
     // For quantized weights.
     HopperTile{128, 128, 2, true},
     HopperTile{256, 128, 2, true},
@@ -143,7 +152,7 @@ constexpr int narrow_shared_bytes(HopperTile tile, Format format, int stages) {
 namespace chunk {
 inline constexpr int features = 64, tokens = 32;
 inline constexpr int slot_bytes = features * tokens * 2;
-inline constexpr int fewest_slots = 3, most_slots = 12;
+inline constexpr int fewest_slots = 3, most_slots = 8;
 static_assert(staged_sum_bytes(features, tokens) <= fewest_slots * slot_bytes);
 }  // namespace chunk
 

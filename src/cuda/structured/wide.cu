@@ -6,6 +6,7 @@
 //   warpgroups 0, 1   multiply, and write the result
 //   warpgroup 2       gives them its registers; its first warp fills the ring, and the rest fetch the epilogue's terms
 #include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/structured/cost.hpp"
 #include "cuda/structured/hopper_consumer.cuh"
 #include "cuda/structured/hopper_producer.cuh"
 #include "cuda/structured/launch.cuh"
@@ -99,9 +100,7 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
   }
 }
 
-}  // namespace
-
-void launch_wide(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
+void launch_once(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
   visit_tile<wide_tiles>(config, product.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = wide_tiles[Index];
     const int cluster = config.cluster_features * config.cluster_tokens;
@@ -114,6 +113,15 @@ void launch_wide(Queue queue, const Product& product, const Config& config, cons
                     cluster};
     launch_overlapped<wide_kernel<Index>>(queue, hardware, grid, launch);
   });
+}
+
+}  // namespace
+
+void launch_wide(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
+  const std::int64_t tail = tail_tokens(config, Problem::of(product, Kernel::wide), hardware),
+                     head = product.tokens() - tail;
+  launch_once(queue, product.for_tokens(0, head), config, hardware);
+  if (tail > 0) launch_once(queue, product.for_tokens(head, tail), tail_config, hardware);
 }
 
 }  // namespace spmul::cuda

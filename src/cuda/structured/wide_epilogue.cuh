@@ -132,7 +132,8 @@ class ChunkWriter {
 
   /// This warpgroup's share of what follows the ring.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t* slots(int count) const {
-    const int ring_bytes = launch_.config.stages * launch_.stage_bytes;
+    const int ring_bytes =
+        launch_.config.stages * Tile.x_bytes() + Tile.weight_buffers(launch_.config.stages) * launch_.weight_pitch;
     return shared_header<Tile>().stages() + (ring_bytes + warp_ / 4 * count * chunk::slot_bytes) / 4;
   }
 

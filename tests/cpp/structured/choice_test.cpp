@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "cuda/structured/cost.hpp"
 #include "cuda/structured/schedule.hpp"
 #include "support/matrix.hpp"
 
@@ -37,6 +38,16 @@ TEST(Choice, FollowsTheTokenCountOnHopper) {
   EXPECT_EQ(few.family, Family::narrow);
   EXPECT_GT(few.split, 1) << "64 bands cannot fill the card";
   EXPECT_EQ(choose(product_of(Type::bf16, 4096, 4096, 8192), h100()).family, Family::wide);
+}
+
+TEST(Choice, GivesANearlyEmptyLastWaveSmallTiles) {
+  const Config large{Family::wide, 256, 192, 1, 2};
+  const auto tail = [&](std::int64_t tokens) {
+    return tail_tokens(large, Problem::of(product_of(Type::bf16, 16, 2048, tokens), Kernel::automatic), h100());
+  };
+  EXPECT_EQ(tail(132 * 192 + 8), 8);
+  EXPECT_EQ(tail(132 * 192), 0);
+  EXPECT_EQ(tail(2 * 132 * 192 - 8), 0);
 }
 
 TEST(Choice, FallsBackToMmaAndSaysWhy) {

@@ -132,6 +132,17 @@ TEST_F(GpuMultiply, PersistentBlocksTakeManyTiles) {
   }
 }
 
+TEST_F(GpuMultiply, TheLastTokensMayGetALaunchOfTheirOwn) {
+  for (const Layout layout : {Layout::padded_rows, Layout::padded_cols}) {
+    Recipe recipe = plain(Type::bf16, 16, gpu_info().multiprocessors * 192 + 8, 2048);
+    recipe.x_layout = recipe.out_layout = layout;
+    recipe.bias = Shape{recipe.tokens, 1};
+    recipe.token_scale = true;
+    Trial trial(gpu(), recipe, 4);
+    expect_every_plan_right(trial, std::array{Kernel::wide});
+  }
+}
+
 class EachDevice : public DeviceTest {};
 
 TEST_P(EachDevice, EmptyProductsWork) {
