@@ -51,16 +51,13 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], SharedAddr
                : "memory");
 }
 
-__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t* from) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
-__device__ __forceinline__ void store_matrices_transposed(SharedAddress row, const std::uint32_t* from) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
+__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t (&from)[4], bool transposed) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
+      " @p stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+      " @!p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(row),
+      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]), "r"(int{transposed})
+      : "memory");
 }
 
 /// Copies 16 bytes. Fetching 256 at a time from memory lets short runs of a row stream at full speed.

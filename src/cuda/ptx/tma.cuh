@@ -78,14 +78,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, Sha
   ::cuda::ptx::cp_async_bulk_commit_group();
 }
 
-/// Waits until at most `pending` of this thread's stores are still reading shared memory.
-template <int Most>
-__device__ __forceinline__ void wait_for_store_reads(int pending = Most) {
-  if (Most == 0 || pending >= Most) {
-    ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<Most>{});
-  } else if constexpr (Most > 0) {
-    wait_for_store_reads<Most - 1>(pending);
-  }
+/// If `condition` holds, waits until at most `Pending` of this thread's stores are still reading shared memory.
+template <int Pending>
+__device__ __forceinline__ void wait_for_store_reads(bool condition = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cp.async.bulk.wait_group.read %0; }" ::"n"(Pending),
+               "r"(int{condition})
+               : "memory");
 }
 
 }  // namespace spmul::ptx

@@ -141,7 +141,7 @@ __device__ __forceinline__ void sparse_wgmma(const std::uint32_t (&a)[4], std::u
       "C"(detail::Spelled<detail::Head<Element, N, First>>::text), "n"(Selector));
 }
 
-/// Keeps the compiler from computing an operand after the fence that precedes its instruction.
+/// Has a value computed here and once: not after a wgmma's fence, nor again in each turn of a loop.
 __device__ __forceinline__ void settle(std::uint32_t& operand) { asm volatile("" : "+r"(operand)); }
 
 }  // namespace spmul::ptx

@@ -23,32 +23,44 @@ __device__ __forceinline__ float fast_gelu(float x) {
   return ptx::max_keeping_nan(x, 0) - a * ptx::exp2_approx(log2_tail);
 }
 
+/// Without the activation's scale.
+template <Activation::Kind Kind, int Count>
+__device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[Count]) {
+  [[maybe_unused]] constexpr float linear = -1.5957691216057308F * log2_e, cubic = 0.044715F * linear;
+  [[maybe_unused]] const float threshold = activation.threshold, upper_bound = activation.upper_bound,
+                               slope = activation.slope;
+#pragma unroll
+  for (float& x : values) {
+    if constexpr (Kind == Activation::relu) {
+      const float bounded = ptx::min_keeping_nan(x, upper_bound);
+      x = x <= threshold ? 0 : bounded;
+    }
+    if constexpr (Kind == Activation::gelu) x = fast_gelu(x);
+    if constexpr (Kind == Activation::gelu_tanh) x *= logistic_of_exponent(x * (linear + cubic * (x * x)));
+    if constexpr (Kind == Activation::silu) x *= logistic_of_exponent(-log2_e * x);
+    if constexpr (Kind == Activation::abs) x = fabsf(x);
+    if constexpr (Kind == Activation::leaky_relu) x = x < 0 ? slope * x : x;
+    if constexpr (Kind == Activation::sigmoid) x = logistic_of_exponent(-log2_e * x);
+    if constexpr (Kind == Activation::tanh) x = tanhf(slope * x);
+  }
+}
+
 /// Branches once for all the values.
 template <int Count>
 __device__ __forceinline__ void activate_fast(const Activation& activation, float (&values)[Count]) {
-  const auto each = [&](auto function) {
-#pragma unroll
-    for (float& value : values) value = function(value);
-  };
   switch (activation.kind) {
     case Activation::identity: break;
-    case Activation::relu:
-      each([&](float x) { return x <= activation.threshold ? 0 : ptx::min_keeping_nan(x, activation.upper_bound); });
-      break;
-    case Activation::gelu: each([](float x) { return fast_gelu(x); }); break;
-    case Activation::gelu_tanh:
-      each([](float x) {
-        constexpr float linear = -1.5957691216057308F * log2_e, cubic = 0.044715F * linear;
-        return x * logistic_of_exponent(x * (linear + cubic * (x * x)));
-      });
-      break;
-    case Activation::silu: each([](float x) { return x * logistic_of_exponent(-log2_e * x); }); break;
-    case Activation::abs: each([](float x) { return fabsf(x); }); break;
-    case Activation::leaky_relu: each([&](float x) { return x < 0 ? activation.slope * x : x; }); break;
-    case Activation::sigmoid: each([](float x) { return logistic_of_exponent(-log2_e * x); }); break;
-    case Activation::tanh: each([&](float x) { return tanhf(activation.slope * x); }); break;
+    case Activation::relu: activate_as<Activation::relu>(activation, values); break;
+    case Activation::gelu: activate_as<Activation::gelu>(activation, values); break;
+    case Activation::gelu_tanh: activate_as<Activation::gelu_tanh>(activation, values); break;
+    case Activation::silu: activate_as<Activation::silu>(activation, values); break;
+    case Activation::abs: activate_as<Activation::abs>(activation, values); break;
+    case Activation::leaky_relu: activate_as<Activation::leaky_relu>(activation, values); break;
+    case Activation::sigmoid: activate_as<Activation::sigmoid>(activation, values); break;
+    case Activation::tanh: activate_as<Activation::tanh>(activation, values); break;
   }
-  if (activation.scale != 1) each([&](float x) { return activation.scale * x; });
+#pragma unroll
+  for (float& value : values) value *= activation.scale;
 }
 
 }  // namespace spmul::cuda

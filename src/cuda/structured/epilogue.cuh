@@ -80,30 +80,6 @@ struct StagedTile {
   }
 };
 
-template <int Count>
-__device__ __forceinline__ void sums_to_floats(const Job& job, const std::uint32_t (&sums)[Count],
-                                               float (&values)[Count]) {
-  memcpy(values, sums, sizeof(values));
-  if (job.weight.type != Type::int8) return;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) values[i] = static_cast<float>(static_cast<std::int32_t>(sums[i]));
-}
-
-/// For a 16-bit output.
-template <int Count>
-__device__ __forceinline__ void round_pairs(const Job& job, const float (&values)[Count],
-                                            std::uint32_t (&pairs)[Count / 2]) {
-  const auto each = [&](auto round) {
-#pragma unroll
-    for (int i = 0; i < Count / 2; ++i) pairs[i] = bit_cast<std::uint32_t>(round(values[2 * i], values[2 * i + 1]));
-  };
-  if (job.out.type == Type::bf16) {
-    each([](float low, float high) { return __floats2bfloat162_rn(low, high); });
-  } else {
-    each([](float low, float high) { return __floats2half2_rn(low, high); });
-  }
-}
-
 namespace detail {
 
 /// Four neighbours along the output's contiguous axis, of which the first `count` exist.
@@ -174,7 +150,8 @@ __device__ __forceinline__ void apply_epilogue(const Job& job, TermsView terms, 
   }
 
   float values[4];
-  sums_to_floats(job, bits, values);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) values[i] = ptx::to_float(bits[i], job.weight.type == Type::int8);
   if (job.has_terms) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -261,7 +238,8 @@ __device__ __forceinline__ void finish_plainly(const Job& job, TermsView terms, 
         job, parts, [&](int part, int i) { return load_part(part, staged.word(quads[i].feature, quads[i].token)); },
         sums);
     float values[4 * count];
-    sums_to_floats(job, sums, values);
+#pragma unroll
+    for (int i = 0; i < 4 * count; ++i) values[i] = ptx::to_float(sums[i], job.weight.type == Type::int8);
     if (job.has_terms) {
 #pragma unroll
       for (int i = 0; i < 4 * count; ++i) {
@@ -270,7 +248,9 @@ __device__ __forceinline__ void finish_plainly(const Job& job, TermsView terms, 
       }
       activate_fast(job.epilogue.activation, values);
     }
-    round_pairs(job, values, pairs);
+#pragma unroll
+    for (int i = 0; i < 2 * count; ++i)
+      pairs[i] = ptx::round_pair(values[2 * i], values[2 * i + 1], job.out.type == Type::bf16);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       auto* to = reinterpret_cast<uint2*>(corner + job.out.offset(0, quads[i].token, quads[i].feature));

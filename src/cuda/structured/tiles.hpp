@@ -152,7 +152,7 @@ constexpr int narrow_shared_bytes(HopperTile tile, Format format, int stages) {
 namespace chunk {
 inline constexpr int features = 64, tokens = 32;
 inline constexpr int slot_bytes = features * tokens * 2;
-inline constexpr int fewest_slots = 3, most_slots = 8;
+inline constexpr int fewest_slots = 3, most_slots = 7;
 static_assert(staged_sum_bytes(features, tokens) <= fewest_slots * slot_bytes);
 }  // namespace chunk
 
