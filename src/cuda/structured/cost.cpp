@@ -7,24 +7,26 @@
 namespace spmul::cuda {
 namespace {
 
-// Fitted to an H100. Times are in nanoseconds, and what scales with the card is relative to its properties.
+// Fitted to rank configurations on an H100, so a rate also stands for whatever goes with it. Times are in nanoseconds,
+// and what scales with the card is relative to its properties.
 namespace rate {
 constexpr double memory_efficiency = 1.01;
 constexpr double flood_slowdown = 0.0311;  // Memory's, for each 100 KB that a multiprocessor has in flight.
-constexpr double l2_bytes = 44;            // A nanosecond, for each multiprocessor of the card.
+constexpr double l2_bytes = 44;            // A nanosecond, for each multiprocessor of the card,
+constexpr double steady_l2_bytes = 52;     // and when the blocks are persistent.
 constexpr double inflow_bytes = 174;       // A nanosecond, into one multiprocessor.
 constexpr double load_latency = 560;
 constexpr double held_stages = 0.867;  // Of a ring, which are being read and not filled.
 constexpr double early_slice = 0.104;  // What handing slices over singly gives back.
-constexpr double spare_weight = 0.314;
+constexpr double spare_weight = 0.5;   // And a spare buffer for the weight.
 constexpr double multicast_latency = 160;
-constexpr double crowding = 1.27;          // Blocks do not spread evenly when the previous kernel's are still resident.
-constexpr double ragged_turn = 2.14;       // What a last turn with few blocks costs, of the part that it leaves empty.
-constexpr double power_share = 0.335;      // At the power limit, what the card's mean time on its pipes stretches by,
-constexpr double power_l2_byte = 0.00205;  // and what a byte from L2 adds to it.
+constexpr double crowding = 1.27;         // Blocks do not spread evenly when the previous kernel's are still resident.
+constexpr double ragged_turn = 2.14;      // What a last turn with few blocks costs, of the part that it leaves empty.
+constexpr double power_share = 0.335;     // At the power limit, what the card's mean time on its pipes stretches by,
+constexpr double power_l2_byte = 0.0015;  // and what a byte from L2 adds to it.
 
-constexpr double wgmma_token = 0.335;  // An instruction's time for each token,
-constexpr double wgmma_start = 9.08;   // and for reading A,
+constexpr double wgmma_token = 0.32;   // An instruction's time for each token,
+constexpr double wgmma_start = 11;     // and for reading A,
 constexpr double wgmma_unpack = 20.3;  // or for unpacking it.
 constexpr double fill_byte = 0.002;    // What arriving data takes from the instructions' shared memory bandwidth.
 constexpr double stage_turn = 92.6;    // From one stage's last instruction to the next's first.
@@ -44,8 +46,8 @@ constexpr double second_turn = 1340;  // Waiting blocks keep the next kernel fro
 constexpr double split_finish = 220;
 constexpr double staged_output = 0.241;      // For each sum that a block stages.
 constexpr double finished_output = 0.00834;  // For each that it finishes.
-constexpr double chunked_output = 0.0295;
-constexpr double slot_wait = 0.0495;  // For each sum that finds no free slot.
+constexpr double chunked_output = 0.02;
+constexpr double slot_wait = 0.035;  // For each sum that finds no free slot.
 }  // namespace rate
 
 /// Resources that are nearly as scarce as the scarcest delay it too.
@@ -90,7 +92,8 @@ class Model {
                                               turns * block.chain, turns * (latency + block.chain) / block.ahead});
     const double fetched =
         block.depth * (weight_bytes() / config_.cluster_tokens + x_bytes() / config_.cluster_features);
-    const double l2 = blocks / all * stages * fetched / rate::l2_bytes;
+    const double l2 =
+        blocks / all * stages * fetched / (config_.family == Family::wide ? rate::steady_l2_bytes : rate::l2_bytes);
     const double power = blocks / all * stages * (rate::power_share * block.busy + rate::power_l2_byte * fetched);
     const double in_flight = std::min(blocks / all, resident) * config_.stages * block.depth * weight_bytes();
     const double memory = memory_time() * (1 + rate::flood_slowdown * in_flight / 1e5);
