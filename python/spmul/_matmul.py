@@ -62,6 +62,8 @@ def matmul(
     slices whose scratch stays within `scratch_bytes` (by default 256 MiB).
     """
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
+        if alpha is None or beta is None:  # The extension would take an absent factor for 1.
+            raise DTypeError(f"{'alpha' if alpha is None else 'beta'} is None; expected a real number or an array")
         weight, dense = _split(a, b)
         options = settings(activation, out_dtype, plan, fast, kernel)
         try:

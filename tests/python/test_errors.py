@@ -57,6 +57,8 @@ MISTAKES = [
     (lambda s: s.matmul(a=s.w.T, b=s.ones(8, 8)), ArgumentError, "ungrouped axis"),
     (lambda s: s.matmul(a=s.w), DTypeError, "both"),
     (lambda s: s.matmul(b=s.ones(8, 8)), DTypeError, "sparse"),
+    (lambda s: s.matmul(alpha=None), DTypeError, "alpha is None; expected a real number"),
+    (lambda s: s.matmul(beta=None, c=s.out), DTypeError, "beta is None; expected a real number"),
     (lambda s: s.matmul(beta=1), ArgumentError, "beta is 1, but there is no c"),
     (lambda s: s.matmul(alpha=1j), DTypeError, "alpha is a complex"),
     (lambda s: s.matmul(alpha=s.ones(4, 8)), ArgumentError, r"alpha is \[4, 8\]"),
