@@ -19,6 +19,7 @@ from spmul import _bitmask, _levels, _safetensors
 from spmul._arrays import Array, Gpu, Library, Type, destination, library_named, library_of, move, type_of
 from spmul._errors import ArgumentError, DTypeError, FormatError, PatternError
 from spmul._levels import Quantization
+from spmul._paths import accessing
 from spmul._safetensors import Entry, Header, Spec
 from spmul._weights import Sparse24, compress, from_levels
 
@@ -144,7 +145,9 @@ def read_directory(path: str | os.PathLike[str]) -> dict[str, Entry | SparseEntr
     """What a checkpoint holds, under the names that `load` gives. Sizes are checked, but no large tensor is read."""
     entries: dict[str, Entry] = {}
     notes: dict[str, Any] = {}
-    for header in _safetensors.read_headers(path):
+    with accessing(path):
+        headers = _safetensors.read_headers(path)
+    for header in headers:
         notes |= _read_notes(header)
         for name, entry in header.entries.items():
             if entries.setdefault(name, entry) is not entry:
@@ -264,4 +267,5 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Sparse24 | Array]) 
     metadata = {"format": "pt", _VERSION_KEY: str(_VERSION)}
     if notes := {_stem(name): note for name, weight in weights.items() if (note := _notes_on(name, weight))}:
         metadata[_NOTES_KEY] = json.dumps(notes, separators=(",", ":"))
-    _safetensors.write(path, specs, _contents(tensors), metadata)
+    with accessing(path):
+        _safetensors.write(path, specs, _contents(tensors), metadata)

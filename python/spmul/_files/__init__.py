@@ -12,6 +12,7 @@ from spmul._extras import require
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import widened
+from spmul._paths import accessing
 
 
 def _formats(purpose: str) -> Any:
@@ -28,13 +29,14 @@ def read_matrix(path: str | os.PathLike[str]) -> Any:
     is invalid, or could be misread, raises FormatError with its line and the cause.
     """
     formats = _formats("read_matrix")
-    try:
-        matrix = formats.read(Path(path))
-        return matrix if isinstance(matrix, np.ndarray) else as_sparse(matrix)
-    except (FormatError, ArgumentError, DTypeError) as error:
-        raise FormatError(f"{path}: {error}") from None
-    except MemoryError as error:
-        raise OutOfMemoryError(f"{path}: {str(error) or 'out of memory'}") from None
+    with accessing(path):
+        try:
+            matrix = formats.read(Path(path))
+            return matrix if isinstance(matrix, np.ndarray) else as_sparse(matrix)
+        except (FormatError, ArgumentError, DTypeError) as error:
+            raise FormatError(f"{path}: {error}") from None
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{path}: {str(error) or 'out of memory'}") from None
 
 
 def check_name(path: Path) -> None:
@@ -60,4 +62,5 @@ def write_matrix(path: str | os.PathLike[str], m: Any) -> None:
         matrix = array.astype(widened(element).numpy, copy=False)
     else:
         raise DTypeError(f"m is a {type(m).__name__}; expected a SparseMatrix, or a sparse or dense array")
-    formats.write(Path(path), matrix)
+    with accessing(path):
+        formats.write(Path(path), matrix)

@@ -1,0 +1,46 @@
+"""The errors of a call that takes a path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from spmul._errors import DTypeError, Error
+
+
+class FileError(Error, OSError):
+    """The system could not read or write a file."""
+
+
+class MissingFileError(FileError, FileNotFoundError): ...
+
+
+class ForbiddenFileError(FileError, PermissionError): ...
+
+
+class IsAFolderError(FileError, IsADirectoryError): ...
+
+
+class NotAFolderError(FileError, NotADirectoryError): ...
+
+
+_OURS: dict[type[OSError], type[FileError]] = {
+    OSError: FileError,
+    FileNotFoundError: MissingFileError,
+    PermissionError: ForbiddenFileError,
+    IsADirectoryError: IsAFolderError,
+    NotADirectoryError: NotAFolderError,
+}
+
+
+@contextmanager
+def accessing(path: object) -> Iterator[None]:
+    """Checks that `path` is one, and makes the system's errors spmul's too. They keep their class and `errno`."""
+    if not isinstance(path, str | os.PathLike):
+        raise DTypeError(f"path is {path!r}; expected a string or an os.PathLike")
+    try:
+        yield
+    except OSError as error:
+        if (ours := _OURS.get(type(error))) is None:
+            raise
+        arguments = error.args if error.filename is None else (*error.args, error.filename, None, error.filename2)
+        raise ours(*arguments).with_traceback(error.__traceback__) from None
