@@ -8,7 +8,8 @@
 //
 // Each 32-bit word of a block is one thread's metadata register. For 16- and 32-bit types the order is the one that
 // PyTorch's own 2:4 kernel writes. Where that kernel keeps fewer than two values, a group's positions may be equal or
-// out of order, with a zero value at the spare one; every reader accepts that.
+// out of order, with a zero value at the spare one; our readers accept that. PTX leaves it undefined, and an H100 reads
+// it rightly.
 #pragma once
 
 #include <cstddef>

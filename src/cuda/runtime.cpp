@@ -1,7 +1,9 @@
 #include "cuda/runtime.hpp"
 
+#include <cudaTypedefs.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 
@@ -20,6 +22,7 @@ Card read_card(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
   const double transfers_per_microsecond = 2e-3 * attribute(cudaDevAttrMemoryClockRate, index);  // The clock is in kHz.
+  constexpr double slowest_memory = 1e5;  // For a driver that reports no clock.
   return {.name = properties.name,
           .compute_capability = properties.major * 10 + properties.minor,
           .multiprocessors = properties.multiProcessorCount,
@@ -27,7 +30,8 @@ Card read_card(int index) {
           .shared_bytes_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor),
           .l2_bytes = properties.l2CacheSize,
           .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem),
-          .memory_bytes_per_microsecond = transfers_per_microsecond * properties.memoryBusWidth / 8};
+          .memory_bytes_per_microsecond =
+              std::max(transfers_per_microsecond * properties.memoryBusWidth / 8, slowest_memory)};
 }
 
 struct Machine {
@@ -64,6 +68,21 @@ const Machine& machine() {
   fail(Status::device, "the NVIDIA driver found no usable GPU: ", cudaGetErrorString(m.failure));
 }
 
+/// Null on a thread that has not used a GPU.
+CUcontext current_context() {
+  static const auto get = reinterpret_cast<PFN_cuCtxGetCurrent_v4000>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  get(&context);
+  return context;
+}
+
+/// Without a context it is GPU 0, whatever this library's own copy of the runtime selected last.
+int current_device() {
+  int index = 0;
+  if (current_context() != nullptr) check(cudaGetDevice(&index), "asking for the current GPU");
+  return index;
+}
+
 nvtxDomainHandle_t domain() {
   static auto* const handle = nvtxDomainCreateA("spmul");
   return handle;
@@ -81,7 +100,7 @@ void check(cudaError_t result, const char* action) {
 int resolve_device(int index) {
   const int devices = machine().devices;
   if (devices == 0) fail_without_gpu();
-  if (index == SPMUL_CURRENT_DEVICE) check(cudaGetDevice(&index), "asking for the current GPU");
+  if (index == SPMUL_CURRENT_DEVICE) index = current_device();
   if (index < 0 || index >= devices) {
     fail(Status::device, "there is no GPU ", index, "; expected an index from 0 to ", devices - 1);
   }
@@ -101,14 +120,25 @@ void describe_build(BuildInfo& info) {
   info.cuda_architectures = SPMUL_ARCHITECTURE_NAMES;
 }
 
-DeviceScope::DeviceScope(Queue queue) : current_(queue.device.index) {
-  check(cudaGetDevice(&previous_), "asking for the current GPU");
-  // Even when the index stays: this binds the context to a new thread, which calls into the driver need.
-  check(cudaSetDevice(current_), "selecting the GPU");
+void* driver_function(const char* name) {
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), "looking in the driver");
+  if (address == nullptr) fail(Status::device, "the NVIDIA driver has no ", name, "; update it");
+  return address;
 }
 
+DeviceScope::DeviceScope(Queue queue)
+    : previous_(current_context()), has_switched_(queue.device.index != current_device()) {
+  // A new thread has no context, which calls into the driver need.
+  if (has_switched_ || previous_ == nullptr) check(cudaSetDevice(queue.device.index), "selecting the GPU");
+}
+
+/// cudaSetDevice would create a context on a GPU that the thread never used.
 DeviceScope::~DeviceScope() {
-  if (previous_ != current_) cudaSetDevice(previous_);
+  if (!has_switched_) return;
+  void* set = nullptr;
+  cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", &set, 12000, cudaEnableDefault, nullptr);
+  if (set != nullptr) reinterpret_cast<PFN_cuCtxSetCurrent_v4000>(set)(previous_);
 }
 
 void require_not_capturing(Queue queue, const char* operation) {

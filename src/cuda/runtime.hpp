@@ -5,12 +5,17 @@
 
 #include "cuda/backend.hpp"
 
+struct CUctx_st;
+
 namespace spmul::cuda {
 
 /// Throws Status::memory or Status::device, and clears the error so that the next call can work.
 void check(cudaError_t result, const char* action);
 
-/// Makes a queue's GPU the current one for a scope.
+/// A function of the driver, asked of the runtime so that the library does not link to it.
+void* driver_function(const char* name);
+
+/// Makes a queue's GPU the current one for a scope. A context that the caller has made current on that GPU stays.
 class DeviceScope {
  public:
   explicit DeviceScope(Queue queue);
@@ -19,7 +24,8 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  int previous_ = 0, current_;
+  CUctx_st* previous_;
+  bool has_switched_;
 };
 
 inline cudaStream_t stream_of(Queue queue) { return static_cast<cudaStream_t>(queue.stream); }

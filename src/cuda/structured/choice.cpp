@@ -189,12 +189,12 @@ std::string reason_for(const Config& config, const Problem& problem, const Hardw
     return concat("it has the lowest estimate, ", std::lround(estimate_microseconds(config, problem, hardware)),
                   " us on ", hardware.name);
   }
-  if (!hardware.is_hopper()) return "the narrow and wide kernels need compute capability 9.0";
+  if (!hardware.is_hopper()) return "the narrow and wide kernels need a card and a build of compute capability 9.0";
   if (problem.slices == 0) return "there is nothing to sum";
-  return "the narrow and wide kernels need each token of x contiguous and aligned to 16 bytes, or with an fp16 or bf16 "
-         "weight "
-         "each "
-         "input feature";
+  const bool may_transpose = size_of(problem.format.type) == 2 && !problem.format.is_quantized();
+  return concat("with this weight, the narrow and wide kernels need x ",
+                may_transpose ? "row- or column-major" : "row-major",
+                ", with positive strides and aligned to 16 bytes");
 }
 
 }  // namespace spmul::cuda

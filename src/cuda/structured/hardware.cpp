@@ -17,7 +17,7 @@ Hardware read_hardware(int device) {
   }
   if (!mma_kernel_has_hopper_features()) return hardware;
   for (int size = 1; size <= Card::max_cluster; ++size) {
-    hardware.resident_clusters.at(size) = count_resident_clusters(size, device, hardware);
+    hardware.resident_clusters.at(size) = count_resident_clusters(size, hardware);
   }
   return hardware;
 }

@@ -118,7 +118,8 @@ class Consumer {
     release(Handover);
   }
 
-  /// Each record is unpacked while the one before it is being multiplied.
+  /// Each record is unpacked while the one before it is being multiplied. Within a stage, ptxas keeps their registers
+  /// apart.
   template <Type Element, int Bits>
   __device__ __forceinline__ void consume_records(bool accumulate) {
     constexpr int records = Tile.depth / slices_per_record;

@@ -7,18 +7,6 @@
 namespace spmul::cuda {
 namespace {
 
-/// Asked of the runtime, so that the library does not link to the driver.
-PFN_cuTensorMapEncodeTiled_v12000 encoder() {
-  static const auto function = [] {
-    void* address = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000, cudaEnableDefault, nullptr),
-          "looking for TMA in the driver");
-    if (address == nullptr) fail(Status::device, "the NVIDIA driver has no cuTensorMapEncodeTiled; update it");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
-  }();
-  return function;
-}
-
 struct Axis {
   std::int64_t size, stride_bytes;
   int box;
@@ -39,11 +27,13 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  static const auto encoder =
+      reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
   CUtensorMap map;
   // Fetching 256 bytes at a time from memory is what makes short runs of a row-major weight stream at full speed.
-  const CUresult result = encoder()(&map, type, Rank, const_cast<void*>(data), sizes.data(), strides.data() + 1,
-                                    box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encoder(&map, type, Rank, const_cast<void*>(data), sizes.data(), strides.data() + 1,
+                                  box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) fail(Status::device, "the driver refused a tensor map, with error ", result);
   return map;
 }

@@ -24,7 +24,7 @@ inline void launch_product(Queue queue, const Product& product, const Config& co
 bool mma_kernel_has_hopper_features();
 
 /// How many clusters of `size` blocks such a GPU holds at once, when a block fills a multiprocessor.
-int count_resident_clusters(int size, int device, const Card& card);
+int count_resident_clusters(int size, const Card& card);
 
 void launch_prune(Queue queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method);
 

@@ -11,21 +11,23 @@ struct Grid {
   int cluster = 1;
 };
 
-/// Lifts a kernel's default limit of 48 KB of shared memory, once for each GPU.
+/// Lifts a kernel's default limit of 48 KB of shared memory.
 template <auto Kernel>
-void allow_all_shared_memory(int device, const Card& card) {
-  static std::atomic<std::uint64_t> done{0};
-  const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
-  if ((done.load() & bit) != 0) return;
+void allow_all_shared_memory(const Card& card) {
   check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes_per_block),
         "loading a kernel");
-  done |= bit;
 }
 
 /// The kernel must call ptx::wait_for_previous_kernel before it touches global memory.
 template <auto Kernel, class... Arguments>
 void launch_overlapped(Queue queue, const Hardware& hardware, Grid grid, const Arguments&... arguments) {
-  allow_all_shared_memory<Kernel>(queue.device.index, hardware);
+  static std::atomic<std::uint64_t> allowed{0};  // A bit for each GPU.
+  const std::uint64_t bit = std::uint64_t{1} << queue.device.index % 64;
+  if ((allowed.load() & bit) == 0) {
+    allow_all_shared_memory<Kernel>(hardware);
+    allowed |= bit;
+  }
+
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -37,6 +39,10 @@ void launch_overlapped(Queue queue, const Hardware& hardware, Grid grid, const A
                                   .stream = stream_of(queue),
                                   .attrs = attributes,
                                   .numAttrs = !hardware.has_clusters() ? 0U : (grid.cluster > 1 ? 2U : 1U)};
+  if (cudaLaunchKernelEx(&config, Kernel, arguments...) == cudaSuccess) return;
+  // The limit belongs to a context, and this one may be new.
+  cudaGetLastError();
+  allow_all_shared_memory<Kernel>(hardware);
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a 2:4 multiply");
 }
 

@@ -87,8 +87,8 @@ void launch_mma(Queue queue, const Product& product, const Config& config, const
   });
 }
 
-int count_resident_clusters(int size, int device, const Card& card) {
-  allow_all_shared_memory<mma_kernel<0>>(device, card);
+int count_resident_clusters(int size, const Card& card) {
+  allow_all_shared_memory<mma_kernel<0>>(card);
   cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
   const cudaLaunchConfig_t config{.gridDim = dim3(size * card.multiprocessors),

@@ -29,7 +29,7 @@ struct Problem {
 
   Format format;
   std::int64_t batches = 1, weights = 1, features = 0, tokens = 0, slices = 0;
-  int out_bytes = 0;
+
   Input input = Input::k_contiguous;
   bool needs_cuda_cores = false;
   bool promotes = false;
@@ -50,7 +50,7 @@ struct Problem {
             .features = product.features(),
             .tokens = product.tokens(),
             .slices = slices_of(weight),
-            .out_bytes = size_of(product.out.type),
+
             .input = input,
             .needs_cuda_cores = weight.type == Type::fp32 && !(product.fast && weight.pattern == Pattern::one_of_two),
             .promotes = Traits(product).promotes,

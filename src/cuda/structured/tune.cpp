@@ -49,7 +49,7 @@ class Bench {
 
   /// One call for each copy of the weight.
   [[nodiscard]] Replay capture(const Config& config) const {
-    launch_product(queue_, product_, config, hardware_);  // Loads the kernel, which a capture may not.
+    launch_product(queue_, product_, config, hardware_);  // A failure is clearer outside a capture.
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "starting a capture");
     std::exception_ptr failure;
     try {

@@ -19,7 +19,7 @@ constexpr int threads = 384, consumer_threads = 256, term_threads = 96;
 constexpr int consumer_registers = 232, helper_registers = 40;
 static_assert(consumer_threads * consumer_registers + (threads - consumer_threads) * helper_registers <= 65536);
 
-template <HopperTile Tile, class Visit>
+template <class Visit>
 __device__ __forceinline__ void for_each_tile(const HopperJob& launch, ClusterPlace place, Visit visit) {
   const int clusters = ptx::cluster_count();
   std::uint32_t parity = 0;
@@ -32,7 +32,7 @@ __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace pl
   Producer<Tile> producer(launch, place);
   producer.prefetch(place.origin<Tile>(launch, place.cluster), 0);
   ptx::wait_for_previous_kernel();
-  for_each_tile<Tile>(launch, place, [&](int step, std::uint32_t) {
+  for_each_tile(launch, place, [&](int step, std::uint32_t) {
     producer.load(place.origin<Tile>(launch, step), 0, launch.split.starts[1]);
   });
   producer.wait_for_peers();
@@ -42,7 +42,7 @@ template <HopperTile Tile>
 __device__ __forceinline__ void fetch_terms(const HopperJob& launch, ClusterPlace place) {
   SharedHeader<Tile>& shared = shared_header<Tile>();
   ptx::wait_for_previous_kernel();
-  for_each_tile<Tile>(launch, place, [&](int step, std::uint32_t parity) {
+  for_each_tile(launch, place, [&](int step, std::uint32_t parity) {
     shared.terms_empty.wait(parity ^ 1);
     shared.terms.load(launch.job, place.origin<Tile>(launch, step),
                       {static_cast<int>(threadIdx.x) - (threads - term_threads), term_threads});
@@ -57,7 +57,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   ChunkWriter<Tile> writer(launch, warp);
   if (launch.slots != 0 && threadIdx.x == 0) ptx::prefetch_map(launch.out);
   ptx::wait_for_previous_kernel();
-  for_each_tile<Tile>(launch, place, [&](int step, std::uint32_t parity) {
+  for_each_tile(launch, place, [&](int step, std::uint32_t parity) {
     consumer.multiply(launch.split.starts[1]);
     if (launch.job.has_terms) shared.terms_full.wait(parity);
     writer.write(place.origin<Tile>(launch, step));

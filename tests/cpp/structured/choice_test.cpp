@@ -61,6 +61,16 @@ TEST(Choice, FallsBackToMmaAndSaysWhy) {
   EXPECT_NE(reason(product_of(Type::fp16, 512, 511, 64), h100()).find("aligned"), std::string::npos);
 }
 
+TEST(Choice, DoesNotOfferAQuantizedWeightAColumnMajorInput) {
+  Product product = product_of(Type::fp16, 512, 512, 64);
+  product.x = View{nullptr, Type::fp16, 1, 512, 64, 0, 64, 1}.transposed();
+  EXPECT_NE(choose(product, h100()).family, Family::mma);
+  product.weight.bits = 4;
+  product.weight.scale_cols = 128;
+  const std::string reason = reason_for(choose(product, h100()), Problem::of(product, Kernel::automatic), h100());
+  EXPECT_NE(reason.find("need x row-major"), std::string::npos) << reason;
+}
+
 TEST(Choice, KeepsFp32OffTheTensorCoresUnlessAllowed) {
   Product product = product_of(Type::fp32, 512, 512, 64);
   product.fast = true;
