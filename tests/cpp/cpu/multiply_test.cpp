@@ -102,9 +102,9 @@ TEST_P(CpuMultiply, TakesBatchesOnEitherSide) {
 
 TEST_P(CpuMultiply, RoundsLittleOverLongSums) {
   for (const Format format : all_formats) {
-    // The sums are near 35, whose last place is 4e-6.
+    // The largest sums pass 64, whose last place is 8e-6.
     expect_reference(pack(FencedMatrix(format.type, {8, 14336}).fill_real(), format.pattern),
-                     FencedMatrix(format.type, {3, 14336}).fill_real(), Order::rows, 5e-5);
+                     FencedMatrix(format.type, {3, 14336}).fill_real(), Order::rows, 1e-4);
   }
 }
 
