@@ -1,5 +1,8 @@
 #include "product.hpp"
 
+#include <cmath>
+#include <limits>
+
 #include "slices.hpp"
 
 namespace spmul::python {
@@ -17,17 +20,32 @@ std::string type_name(Type type) {
   return nb::str(nb::module_::import_("spmul._arrays").attr("Type")(static_cast<int>(type))).c_str();
 }
 
-double to_number(nb::handle value, const char* name) {
-  const double number = PyFloat_AsDouble(value.ptr());
-  if (number == -1 && PyErr_Occurred() != nullptr) {
-    PyErr_Clear();
-    fail(Status::type, name, " is a ", Py_TYPE(value.ptr())->tp_name, "; expected a real number or an array");
-  }
-  return number;
+bool is_plain_number(nb::handle value) {
+  return PyFloat_CheckExact(value.ptr()) != 0 || PyLong_CheckExact(value.ptr()) != 0;
 }
 
-bool is_array(nb::handle value) {
-  return PyFloat_CheckExact(value.ptr()) == 0 && PyLong_CheckExact(value.ptr()) == 0 && Library::of(value) != nullptr;
+bool is_array(nb::handle value) { return !is_plain_number(value) && Library::of(value) != nullptr; }
+
+/// NumPy's complex scalars would convert to a float, and lose their imaginary part.
+bool is_complex_scalar(nb::handle value) {
+  return !is_plain_number(value) && nb::isinstance(value, nb::module_::import_("numpy").attr("complexfloating"));
+}
+
+/// Scales and biases are applied in fp32.
+double to_number(nb::handle value, const char* name) {
+  const auto refuse_kind = [&] {
+    fail(Status::type, name, " is a ", Py_TYPE(value.ptr())->tp_name, "; expected a real number or an array");
+  };
+  if (is_complex_scalar(value)) refuse_kind();
+  const double number = PyFloat_AsDouble(value.ptr());
+  bool overflows = std::isfinite(number) && std::abs(number) > std::numeric_limits<float>::max();
+  if (number == -1 && PyErr_Occurred() != nullptr) {
+    overflows = PyErr_ExceptionMatches(PyExc_OverflowError) != 0;
+    PyErr_Clear();
+    if (!overflows) refuse_kind();
+  }
+  if (overflows) fail(Status::argument, name, " is too large for float32; expected at most 3.4e38 in magnitude");
+  return number;
 }
 
 /// The plan, if it was made by this release for this model of device. Otherwise Python gets a warning.

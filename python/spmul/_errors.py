@@ -1,7 +1,7 @@
 """What spmul raises. Each error is also the built-in class that Python code would expect."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 T = TypeVar("T")
 
@@ -62,3 +62,11 @@ def choose(name: str, value: object, choices: Mapping[str, T]) -> T:
     if isinstance(value, str) and value in choices:
         return choices[value]
     raise ArgumentError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def require_double(value: SupportsFloat, name: str) -> float:
+    """Python's integers and fractions have no largest value."""
+    try:
+        return float(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is too large for float64; expected at most 1.8e308 in magnitude") from None

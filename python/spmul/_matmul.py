@@ -64,6 +64,8 @@ def matmul(
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
         if alpha is None or beta is None:  # The extension would take an absent factor for 1.
             raise DTypeError(f"{'alpha' if alpha is None else 'beta'} is None; expected a real number or an array")
+        if scratch_bytes is not None:
+            raise ArgumentError("scratch_bytes is for two general sparse factors; a 2:4 product needs no scratch")
         weight, dense = _split(a, b)
         options = settings(activation, out_dtype, plan, fast, kernel)
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from spmul import _native
 from spmul._arrays import type_of
-from spmul._errors import ArgumentError, DTypeError, choose
+from spmul._errors import ArgumentError, DTypeError, choose, require_double
 from spmul._plan import Plan
 
 _ACTIVATIONS = {"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
@@ -32,8 +32,9 @@ class Activation:
         choose("activation", self.name, _ACTIVATIONS)
         for field in ("threshold", "upper_bound", "scale"):
             value = getattr(self, field)
-            if not isinstance(value, numbers.Real) or math.isnan(value):
+            if not isinstance(value, numbers.Real) or value != value:
                 raise ArgumentError(f"{field} is {value!r}; expected a real number")
+            require_double(value, field)
         if self.name != "relu" and (self.threshold, self.upper_bound) != (0, math.inf):
             raise ArgumentError(f"threshold and upper_bound belong to 'relu', but the activation is {self.name!r}")
 

@@ -41,6 +41,10 @@ MISTAKES = [
     (lambda s: s.linear(bias=s.ones(7)), ArgumentError, r"bias is \[7\].*\[4, 8\]"),
     (lambda s: s.linear(bias=s.ones(8, dtype=np.complex64)), DTypeError, "bias has type complex64"),
     (lambda s: s.linear(bias="1"), DTypeError, "bias is a str"),
+    (lambda s: s.linear(bias=10**400), ArgumentError, "bias is too large for float32"),
+    (lambda s: s.linear(bias=-1e39), ArgumentError, "bias is too large.*3.4e38"),
+    (lambda s: s.linear(bias=np.complex64(1j)), DTypeError, "bias is a numpy.complex64"),
+    (lambda s: s.linear(weight_scale=1e39), ArgumentError, "weight_scale is too large"),
     (lambda s: s.linear(bias=s.out[0]), ArgumentError, "out overlaps bias"),
     (lambda s: s.linear(weight_scale=s.ones(4)), ArgumentError, r"weight_scale is \[4\]"),
     (lambda s: s.linear(input_scale=s.ones(8)), ArgumentError, r"input_scale is \[8"),
@@ -60,6 +64,7 @@ MISTAKES = [
     (lambda s: s.matmul(alpha=None), DTypeError, "alpha is None; expected a real number"),
     (lambda s: s.matmul(beta=None, c=s.out), DTypeError, "beta is None; expected a real number"),
     (lambda s: s.matmul(beta=1), ArgumentError, "beta is 1, but there is no c"),
+    (lambda s: s.matmul(scratch_bytes=1), ArgumentError, "a 2:4 product needs no scratch"),
     (lambda s: s.matmul(alpha=1j), DTypeError, "alpha is a complex"),
     (lambda s: s.matmul(alpha=s.ones(4, 8)), ArgumentError, r"alpha is \[4, 8\]"),
     (lambda s: s.matmul(beta=1, c=s.out[:1]), ArgumentError, "out overlaps c"),
@@ -72,6 +77,7 @@ MISTAKES = [
     (lambda s: s.w.to("cuda:99", framework="torch"), DeviceError, "GPU"),
     (lambda s: s.w.to("cpu", framework="jax"), ArgumentError, "framework is 'jax'"),
     (lambda s: spmul.Activation("gelu", upper_bound=6), ArgumentError, "belong to 'relu'"),
+    (lambda s: spmul.Activation("relu", scale=10**400), ArgumentError, "scale is too large"),
 ]
 
 
