@@ -1,5 +1,6 @@
 // Binds the products of general sparse matrices. Dense operands have one or two axes.
 #include "module.hpp"
+#include "slices.hpp"
 #include "sparse.hpp"
 
 namespace spmul::python {
@@ -130,6 +131,12 @@ Sparse multiply_into_sparse(nb::handle a, nb::handle b, nb::handle alpha, nb::ha
   return product.to_sparse(static_cast<Type>(type));
 }
 
+/// For an output that Python fills.
+void check_output(nb::handle object) {
+  const Array out = Array::output(object, "out");
+  if (!out.is_empty()) require_distinct_elements(out);
+}
+
 }  // namespace
 
 void bind_sparse_products(nb::module_& module) {
@@ -137,6 +144,7 @@ void bind_sparse_products(nb::module_& module) {
   module.def("multiply_plainly", multiply_plainly, any, any, any);
   module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), any);
   module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg());
+  module.def("check_output", check_output);
   module.def("promote_types",
              [](int a, int b) { return static_cast<int>(promote_types(static_cast<Type>(a), static_cast<Type>(b))); });
 }

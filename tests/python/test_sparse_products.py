@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -252,6 +253,31 @@ def test_bias_and_activation(device, rng, activation):
     np.testing.assert_allclose(to_numpy(result), expected, atol=1e-6, strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i8", "u1", "u2", "u4", "u8"])
+def test_integers_wrap_with_a_bias_as_they_do_without(place, rng, dtype):
+    x, y, z = (random_dense(rng, (4, 4), dtype) for _ in range(3))
+    a, b, c = spmul.as_sparse(place.put(x)), place.put(y), place.put(z)
+    for number in (-1, 1000, 2**63 + 1):
+        wrapped = np.array([number % 2**64], np.uint64).astype(dtype)
+        expected = wrapped * (x @ y + z)
+        assert_equal(spmul.matmul(a, b, alpha=number, beta=number, c=c), expected)
+        result = spmul.matmul(a, b, alpha=number, beta=number, c=c, bias=number, activation="relu")
+        assert_equal(result, np.maximum(expected + wrapped, 0))
+
+
+def test_a_byte_swapped_bias():
+    a = spmul.as_sparse(np.eye(2, dtype="u2"))
+    assert_equal(spmul.matmul(a, np.ones(2, "u2"), bias=np.array([255, 256], ">u2")), np.uint16([256, 257]))
+
+
+def test_with_a_bias_out_may_be_c_and_lie_between_the_other_operands(place):
+    a, memory = spmul.as_sparse(place.put(np.eye(2))), place.put(np.arange(12.0).reshape(2, 6))
+    spmul.matmul(a, memory[:, :2], beta=1, bias=memory[:, 4:], out=memory[:, 2:4])
+    assert_equal(memory, [[0.0, 1, 6, 9, 4, 5], [6, 7, 24, 27, 10, 11]])
+    with pytest.raises(spmul.ArgumentError, match="out overlaps bias"):
+        spmul.matmul(a, memory[:, :2], bias=memory[:, 3:5], out=memory[:, 2:4])
+
+
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 def test_gradients_reach_the_dense_operands(device, rng, dtype):
     import torch
@@ -309,6 +335,7 @@ def test_a_product_can_be_captured_after_its_first_call(rng):
 
 
 FULL = np.ones((2, 2))
+REPEATING = np.lib.stride_tricks.as_strided(FULL, strides=(0, 8))
 
 
 @pytest.mark.parametrize(
@@ -322,6 +349,14 @@ FULL = np.ones((2, 2))
         (FULL, {"out": np.zeros((2, 3))}, ValueError, r"out is \[2, 3\]; expected \[2, 2\]"),
         (FULL, {"out": np.zeros((2, 2), int)}, TypeError, "out is int64, which cannot hold float64"),
         (FULL, {"out": FULL}, ValueError, "out overlaps b"),
+        (FULL, {"out": FULL, "bias": 1}, ValueError, "out overlaps b"),
+        (np.eye(2), {"out": FULL, "bias": FULL[0]}, ValueError, "out overlaps bias"),
+        (np.eye(2), {"out": FULL, "bias": 1, "beta": 1, "c": FULL.T}, ValueError, "out overlaps c"),
+        (np.eye(2), {"out": REPEATING, "bias": 1}, ValueError, "overlap one another"),
+        (FULL, {"bias": np.ma.masked_array([1, 2], [0, 1])}, TypeError, "bias is a masked array"),
+        (FULL, {"bias": np.ones(2, ml_dtypes.float8_e5m2)}, TypeError, "the type of bias is float8_e5m2"),
+        (FULL, {"bias": 1, "out_dtype": "fp8_e5m2"}, TypeError, "out_dtype is float8_e5m2"),
+        (FULL, {"alpha": 10**400}, ValueError, "alpha is too large"),
         (FULL, {"out": sp.csr_array((2, 2))}, TypeError, "a SparseMatrix from as_sparse"),
         (FULL, {"out": np.zeros((2, 2)), "out_dtype": "fp32"}, TypeError, "but out_dtype is float32"),
         (FULL, {"beta": 1}, ValueError, "no c or out"),

@@ -64,7 +64,7 @@ def parts_of(m: Any) -> Parts:
 
 
 def cast(array: Array, element: Type) -> Array:
-    if type_of(array.dtype) is element:
+    if type_of(array.dtype) is element and getattr(array.dtype, "isnative", True):
         return array
     library = library_of(array)
     converted = library.empty(array.shape, element, library.gpu(array))

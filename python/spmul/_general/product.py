@@ -3,12 +3,12 @@
 from typing import Any
 
 from spmul import _native
-from spmul._arrays import Array, Type, device_name, library_of, type_of
+from spmul._arrays import Array, Type, device_name, library_of
 from spmul._errors import ArgumentError, DeviceError, DTypeError, GradientError
 from spmul._general import composed
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix
-from spmul._general.promotion import require_same_kind_cast
+from spmul._general.promotion import general_type, require_same_kind_cast
 from spmul._general.request import Request, element_type, is_sparse
 
 
@@ -27,7 +27,7 @@ def _multiply_plainly(a: Any, b: Any, out: Any) -> Array | None:
 
 
 def _result_type(request: Request, out_dtype: Any, out: Any) -> Type:
-    named = None if out_dtype is None else type_of(out_dtype, "out_dtype")
+    named = None if out_dtype is None else general_type(out_dtype, "out_dtype")
     if out is None:
         require_same_kind_cast(request.type, named or request.type, "out_dtype")
         return named or request.type
@@ -60,7 +60,7 @@ def _sparse_result(request: Request, element: Type, out: SparseMatrix | None) ->
 
 
 def _dense_result(request: Request, element: Type, out: Array | None) -> Array:
-    arrays = request.arrays
+    arrays = list(request.arrays.values())
     has_gradient = any(map(composed.needs_gradient, arrays))
     if has_gradient and out is not None:
         raise GradientError("an operand requires a gradient, which a call with out cannot give; leave out out")
@@ -69,7 +69,7 @@ def _dense_result(request: Request, element: Type, out: Array | None) -> Array:
     gpu = library.gpu(model)
     result = library.empty(request.shape, element, gpu) if out is None else out
     if has_gradient or request.has_epilogue or len(request.shape) > 2:
-        library.prepare_to_write(result)
+        composed.check_memory(request, out)
         result[...] = composed.evaluate(request, library, gpu)
     else:
         _native.multiply_into(*request.native_arguments, result)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from spmul import _native
-from spmul._arrays import Type, find_library
-from spmul._errors import DTypeError
+from spmul._arrays import Type, find_library, type_of
+from spmul._errors import DTypeError, require_double
 
 
 class Kind(enum.IntEnum):
@@ -17,6 +17,15 @@ class Kind(enum.IntEnum):
     integer = 1
     real = 2
     complex = 3
+
+
+def general_type(dtype: Any, name: str) -> Type:
+    element = type_of(dtype, name)
+    if element in (Type.float8_e4m3fn, Type.float8_e5m2):
+        raise DTypeError(
+            f"{name} is {element}; expected bool, an integer, or a real or complex type of 16 bits or more"
+        )
+    return element
 
 
 def kind_of(element: Type) -> Kind:
@@ -61,4 +70,4 @@ def number_of(value: Any, name: str) -> complex:
         return int(value)
     if not isinstance(value, numbers.Complex):
         raise DTypeError(f"{name} is a {type(value).__name__}; expected a number")
-    return float(value) if isinstance(value, numbers.Real) else complex(value)
+    return require_double(value, name) if isinstance(value, numbers.Real) else complex(value)

@@ -4,11 +4,11 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from spmul._arrays import Array, Type, find_library, library_of, type_of
+from spmul._arrays import Array, Type, find_library, library_of
 from spmul._errors import ArgumentError, DTypeError
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
-from spmul._general.promotion import Kind, kind_of, number_of, promote, promote_with_number
+from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
 from spmul._settings import Activation
 
 
@@ -21,7 +21,7 @@ def native(operand: Any) -> Any:
 
 
 def element_type(operand: Any, name: str) -> Type:
-    return operand._type if isinstance(operand, SparseMatrix) else type_of(operand.dtype, f"the type of {name}")
+    return operand._type if isinstance(operand, SparseMatrix) else general_type(operand.dtype, f"the type of {name}")
 
 
 def _operand(given: Any, name: str) -> Any:
@@ -110,9 +110,10 @@ class Request:
             self.type = promote_with_number(self.type, 1.0)
 
     @property
-    def arrays(self) -> list[Array]:
-        """The dense operands. The first gives the result its library."""
-        return [each for each in (self.a, self.b, self.c, self.bias) if find_library(each) is not None]
+    def arrays(self) -> dict[str, Array]:
+        """The dense operands, by name. The first gives the result its library."""
+        operands = {"a": self.a, "b": self.b, "c": self.c, "bias": self.bias}
+        return {name: each for name, each in operands.items() if find_library(each) is not None}
 
     @property
     def has_epilogue(self) -> bool:
