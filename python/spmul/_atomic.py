@@ -13,8 +13,12 @@ from typing import BinaryIO
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yields a new file, which takes the place of `path` once it is complete and on disk.
 
-    A symbolic link is followed, and an existing file's permissions are kept.
+    A symbolic link is followed, and an existing file's permissions are kept. A device or a pipe is written to.
     """
+    if Path(path).exists() and not Path(path).is_file():
+        with Path(path).open("wb") as special:
+            yield special
+        return
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".spmul-{secrets.token_hex(8)}.tmp")
     try:
@@ -26,7 +30,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        if error.filename == str(draft):
+        if error.errno is not None and error.filename in (None, str(draft)):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         raise
     finally:

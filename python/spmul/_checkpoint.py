@@ -176,15 +176,16 @@ def load(path: str | os.PathLike[str], *, device: Any = "cpu", framework: str = 
     """
     library, gpu = destination(library_named(framework), device, framework)
     directory = read_directory(path)
-    for name, entry in directory.items():
-        if isinstance(entry, SparseEntry):
-            entry.check_bits()
-        elif entry.dtype not in Type.__members__:
-            raise FormatError(f"{entry.path}: tensor '{name}' has type {entry.dtype}, which spmul cannot load")
-    return {
-        name: entry.read(library, gpu) if isinstance(entry, SparseEntry) else move(read_array(entry), library, gpu)
-        for name, entry in directory.items()
-    }
+    with accessing(path):
+        for name, entry in directory.items():
+            if isinstance(entry, SparseEntry):
+                entry.check_bits()
+            elif entry.dtype not in Type.__members__:
+                raise FormatError(f"{entry.path}: tensor '{name}' has type {entry.dtype}, which spmul cannot load")
+        return {
+            name: entry.read(library, gpu) if isinstance(entry, SparseEntry) else move(read_array(entry), library, gpu)
+            for name, entry in directory.items()
+        }
 
 
 def _stem(name: str) -> str:
@@ -192,7 +193,7 @@ def _stem(name: str) -> str:
 
 
 def _specs_of(name: str, value: Sparse24 | Array) -> dict[str, Spec]:
-    if not _safetensors.is_name(name) or name == ".weight":
+    if not _safetensors.is_name(name) or not _stem(name):
         raise ArgumentError(f"a tensor is named {name!r}; expected a string such as 'layer' or 'layer.bias'")
     if isinstance(value, Sparse24):
         shape = value._shape

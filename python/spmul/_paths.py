@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spmul._errors import DTypeError, Error
+from spmul._errors import ArgumentError, DTypeError, Error, OutOfMemoryError
 
 
 class FileError(Error, OSError):
@@ -37,8 +37,14 @@ def accessing(path: object) -> Iterator[None]:
     """Checks that `path` is one, and makes the system's errors spmul's too. They keep their class and `errno`."""
     if not isinstance(path, str | os.PathLike):
         raise DTypeError(f"path is {path!r}; expected a string or an os.PathLike")
+    if "\0" in os.fsdecode(path):
+        raise ArgumentError(f"path is {path!r}; expected no null character in it")
     try:
         yield
+    except MemoryError as error:
+        if isinstance(error, Error) and type(error) is not OutOfMemoryError:
+            raise  # It is PyTorch's or CuPy's class too, and must stay so.
+        raise OutOfMemoryError(f"{path}: {str(error) or 'out of memory'}") from None
     except OSError as error:
         if (ours := _OURS.get(type(error))) is None:
             raise

@@ -98,7 +98,7 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
         return result
 
     try:
-        parsed = json.loads(text, object_pairs_hook=unique)
+        parsed = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig"), object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -112,7 +112,7 @@ def _are_sizes(values: object, most: int) -> bool:
 
 def is_name(name: object) -> bool:
     """Python's strings, and JSON's escapes, allow halves of surrogate pairs. The format's UTF-8 does not."""
-    return isinstance(name, str) and name not in ("", METADATA_KEY) and not re.search("[\ud800-\udfff]", name)
+    return isinstance(name, str) and name != METADATA_KEY and not re.search("[\ud800-\udfff]", name)
 
 
 def _parse_entry(path: Path, name: str, fields: object, data_start: int) -> Entry:

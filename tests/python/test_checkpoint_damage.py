@@ -77,6 +77,11 @@ def test_parts_that_disagree(path, name, value, message):
     assert all(each in text for each in (str(path), f"'{name}'", message)), text
 
 
+def test_an_empty_name_is_no_damage(path):
+    safetensors.numpy.save_file({"": np.arange(2)}, path)
+    assert spmul.load(path)[""].tolist() == [0, 1]
+
+
 def test_a_file_cut_anywhere(path):
     content = safetensors.numpy.save(parts())
     for size in range(len(content)):
@@ -115,6 +120,7 @@ def test_a_header_that_misleads(path, change, message):
     [
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(range(1, 60)), "not a safetensors file"),
+        (b"\x04\0\0\0\0\0\0\0{\0}\0", "not valid JSON"),
         (b"\x02\0\0\0\0\0\0\0[]", "not a JSON object"),
         (b"\x0f\0\0\0\0\0\0\0" + b'{"a":1, "a":2} ', "'a' appears twice"),
         (b"\x02\0\0\0\0\0\0\0{}extra", "5 bytes after its last tensor"),

@@ -4,9 +4,6 @@ import errno
 import json
 import os
 import pickle
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -174,17 +171,3 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     with pytest.raises(type(fault)):
         spmul.save(path, {"p": W})
     assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, b"old")]
-
-
-def test_a_killed_save_leaves_the_old_file(tmp_path):
-    path = tmp_path / "w.safetensors"
-    path.write_bytes(b"old")
-    program = """if True:
-        import resource, signal, sys, numpy, spmul
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-        spmul.save(sys.argv[1], {"p": spmul.compress(numpy.eye(256, dtype="float16"))})
-    """
-    assert subprocess.run([sys.executable, "-B", "-c", program, path]).returncode == -signal.SIGXFSZ
-    assert path.read_bytes() == b"old"

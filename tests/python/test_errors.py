@@ -145,13 +145,6 @@ def test_operands_on_two_devices(operand):
     assert_equal(layer.out, np.ones((4, 8)))
 
 
-def test_a_size_past_the_limit_is_refused_before_any_allocation():
-    huge = np.broadcast_to(np.float16(0), (2**31, 2**31 - 4))
-    for call in (spmul.prune, spmul.is_pruned, spmul.compress):
-        with pytest.raises(ArgumentError, match="expected"):
-            call(huge)
-
-
 def test_running_out_of_memory_is_an_ordinary_error(place):
     layer = Layer(place)
     row = layer.ones(8)

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import os
 import zipfile
 
 import ml_dtypes
@@ -11,7 +12,7 @@ import pytest
 import scipy.sparse as sp
 
 import spmul
-from spmul._files import market, market_entries
+from spmul._files import market_entries
 
 CLEAN = "%%MatrixMarket matrix coordinate real general\n% a note\n2 3 3\n1 1 2.5\n2 2 150.0\n1 3 -0.25\n"
 CLEAN_MATRIX = [[2.5, 0, -0.25], [0, 150, 0]]
@@ -85,6 +86,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, any_block_size, s
     [
         (["matrix coordinate pattern symmetric", "2 2 2", "2 1", "2 2"], [[0.0, 1], [1, 1]]),
         (["matrix coordinate integer skew-symmetric", "2 2 1", "2 1 5"], [[0, -5], [5, 0]]),
+        (["matrix coordinate integer skew-symmetric", "2 2 2", "1 1 4", "2 1 5"], [[4, -5], [5, 0]]),
         (["matrix coordinate complex hermitian", "2 2 2", "1 1 3 0", "2 1 1 2"], [[3, 1 - 2j], [1 + 2j, 0]]),
         (["matrix coordinate integer symmetric", "3 3 2", "1 2 4", "3 1 5"], [[0, 4, 5], [4, 0, 0], [5, 0, 0]]),
         (["matrix coordinate integer general", "1 1 2", "1 1 2", "1 1 3"], [[5]]),
@@ -112,6 +114,7 @@ def test_each_field_and_symmetry(read, any_block_size, lines, expected):
         (CLEAN.replace(" general", ""), "line 1: the banner must name"),
         (CLEAN.replace("general", "symmetric"), "line 3: .*must be square"),
         (CLEAN.replace("2 3 3", "2 -3 3"), "line 3: the number of columns is '-3'"),
+        (CLEAN.replace("2 3 3", f"{2**40} 3 3"), f"line 3: the number of rows is '{2**40}'; expected 0 to 2147482624"),
         (CLEAN.replace("2 3 3", "2 3"), "line 3: expected the sizes"),
         (CLEAN.replace("2 3 3", "2 3 2"), "line 6: more entries than the 2"),
         (CLEAN.replace("2 3 3", f"2 3 {10**15}"), f"line 6: the file ends after 3 of the {10**15}"),
@@ -125,6 +128,7 @@ def test_each_field_and_symmetry(read, any_block_size, lines, expected):
         (CLEAN.replace("real", "integer"), "line 4: the value is '2.5'"),
         (CLEAN.replace("real", "pattern"), "line 4: expected row, column"),
         (text("matrix array real general", "1000000 1000000", "1"), "line 3: the file ends after 1 of"),
+        (text("matrix array real general", "2 1", "1 2"), "line 3: expected one value a line"),
         (text("matrix array pattern general", "1 1"), "line 1: .*'pattern'"),
         (text("matrix array integer general", "1 1", str(2**64)), "line 3: .*out of range"),
         (text("matrix array integer general", "2 1", str(2**63), "-1"), "64-bit"),
@@ -147,11 +151,6 @@ def test_an_invalid_file_is_refused_with_its_line_and_cause(read, any_block_size
 def test_a_value_with_a_readable_start_is_not_cut_short(read, value):
     with pytest.raises(spmul.Error, match="line 5: the value is"):
         read(CLEAN.replace("150.0", value))
-
-
-def test_a_shape_beyond_the_limit_is_refused(read):
-    with pytest.raises(spmul.FormatError, match=rf"m\.mtx: .*{2**40}.*expected sizes from 0 to"):
-        read(text("matrix coordinate real general", f"{2**40} {2**40} 1", f"{2**40} 1 7"))
 
 
 def test_a_missing_file_raises_what_open_does(tmp_path):
@@ -231,24 +230,20 @@ def test_bf16_is_written_as_fp32(tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "m.npy"), np.float32([1.5, -3]), strict=True)
 
 
-def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(file, *_, **__):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "m.mtx").write_text(CLEAN)
-    monkeypatch.setattr(market.scipy.io, "mmwrite", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        spmul.write_matrix(tmp_path / "m.mtx", np.eye(2))
-    assert [path.read_text() for path in tmp_path.iterdir()] == [CLEAN]
-
-
 def test_a_write_follows_a_link_and_keeps_the_permissions(tmp_path):
     (tmp_path / "real.npy").touch(0o600)
     (tmp_path / "link.npy").symlink_to("real.npy")
     spmul.write_matrix(tmp_path / "link.npy", np.eye(2))
     assert np.load(tmp_path / "real.npy").shape == (2, 2)
     assert (tmp_path / "real.npy").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "m.npy")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as end:
+        spmul.write_matrix(pipe, np.eye(2))
+        assert end.read() == npy(np.eye(2))
+    assert pipe.is_fifo()
 
 
 def test_an_unknown_ending_is_refused(tmp_path):

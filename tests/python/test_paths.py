@@ -32,3 +32,5 @@ def test_a_missing_folder(call, tmp_path):
 def test_something_that_is_not_a_path(call):
     with pytest.raises(spmul.DTypeError, match="path is None"):
         call(None)
+    with pytest.raises(spmul.ArgumentError, match="null character"):
+        call("a\0.npy")

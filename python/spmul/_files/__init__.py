@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spmul._arrays import find_library, type_of
-from spmul._errors import ArgumentError, DTypeError, FormatError, OutOfMemoryError
+from spmul._errors import ArgumentError, DTypeError, FormatError
 from spmul._extras import require
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
@@ -35,13 +35,26 @@ def read_matrix(path: str | os.PathLike[str]) -> Any:
             return matrix if isinstance(matrix, np.ndarray) else as_sparse(matrix)
         except (FormatError, ArgumentError, DTypeError) as error:
             raise FormatError(f"{path}: {error}") from None
-        except MemoryError as error:
-            raise OutOfMemoryError(f"{path}: {str(error) or 'out of memory'}") from None
 
 
 def check_name(path: Path) -> None:
     """Fails as write_matrix would, before the work that makes the matrix."""
     _formats("write_matrix").writer_for(path)
+
+
+def _storable(m: Any) -> Any:
+    """As a SciPy sparse array or a NumPy array, of a type that the files have."""
+    if isinstance(m, SparseMatrix) or is_foreign(m):
+        return as_sparse(m).to_scipy()
+    if (library := find_library(m)) is None:
+        raise DTypeError(f"m is a {type(m).__name__}; expected a SparseMatrix, or a sparse or dense array")
+    array = np.asarray(library.to_numpy(library.readable(library.detached(m), "m")))
+    element = type_of(array.dtype, "the type of m")
+    if element.name.startswith("float8"):
+        raise DTypeError(f"m has type {element}, which these files cannot hold; convert it to float32")
+    if array.ndim not in (1, 2):
+        raise ArgumentError(f"m is {list(array.shape)}; expected a vector or a matrix")
+    return array.astype(widened(element).numpy, copy=False)
 
 
 def write_matrix(path: str | os.PathLike[str], m: Any) -> None:
@@ -50,17 +63,5 @@ def write_matrix(path: str | os.PathLike[str], m: Any) -> None:
     Every value reads back exactly; 16-bit floats are written as float32. A failure leaves the old file whole.
     """
     formats = _formats("write_matrix")
-    if isinstance(m, SparseMatrix) or is_foreign(m):
-        matrix = as_sparse(m).to_scipy()
-    elif (library := find_library(m)) is not None:
-        array = np.asarray(library.to_numpy(library.readable(library.detached(m), "m")))
-        element = type_of(array.dtype, "the type of m")
-        if element.name.startswith("float8"):
-            raise DTypeError(f"m has type {element}, which these files cannot hold; convert it to float32")
-        if array.ndim not in (1, 2):
-            raise ArgumentError(f"m is {list(array.shape)}; expected a vector or a matrix")
-        matrix = array.astype(widened(element).numpy, copy=False)
-    else:
-        raise DTypeError(f"m is a {type(m).__name__}; expected a SparseMatrix, or a sparse or dense array")
     with accessing(path):
-        formats.write(Path(path), matrix)
+        formats.write(Path(path), _storable(m))

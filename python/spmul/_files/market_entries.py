@@ -156,7 +156,8 @@ class _Block:
             for name, pattern, word, outline in zip(self._names, self._words, written, outlines, strict=True):
                 if not re.fullmatch(pattern, outline):
                     return line_error(number, f"the {name} is {quoted(word)}; expected {self._wanted(name, word)}")
-        expected = f"{', '.join(self._names)} (separated by spaces) in this {self._header.field} file"
+        words = "one value a line" if self._names == ("value",) else f"{', '.join(self._names)} (separated by spaces)"
+        expected = f"{words} in this {self._header.field} file"
         return line_error(number, f"expected {expected}, found {quoted(' '.join(written))}")
 
     def _wanted(self, name: str, word: str) -> str:

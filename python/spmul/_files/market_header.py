@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from spmul._errors import FormatError
+from spmul._general.foreign import LARGEST_DIMENSION
 
-LARGEST_SIZE = 2**63 - 1
+_MOST_ENTRIES = 2**63 - 1
 
 _BANNER = "%%MatrixMarket matrix coordinate real general"
 _BANNER_WORDS = {
@@ -100,6 +101,7 @@ def _parse_sizes(number: int, text: str, names: list[str]) -> dict[str, int]:
         found = quoted(text) if text else "the end of the file"
         raise line_error(number, f"expected the sizes ({', '.join(names)}), found {found}")
     for name, word in zip(names, words, strict=True):
-        if not re.fullmatch(r"\+?[0-9]{1,40}", word) or int(word) > LARGEST_SIZE:
-            raise line_error(number, f"the number of {name} is {quoted(word)}; expected 0 to {LARGEST_SIZE}")
+        largest = _MOST_ENTRIES if name == "entries" else LARGEST_DIMENSION
+        if not re.fullmatch(r"\+?[0-9]{1,40}", word) or int(word) > largest:
+            raise line_error(number, f"the number of {name} is {quoted(word)}; expected 0 to {largest}")
     return dict(zip(names, map(int, words), strict=True))

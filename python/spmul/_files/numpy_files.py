@@ -6,6 +6,7 @@ numpy.load allocates what a header promises before it reads, so the data is read
 import math
 import tokenize
 import zipfile
+from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
 import numpy as np
@@ -42,7 +43,9 @@ def read_npz(file: IO[bytes]) -> Any:
 
 
 def write_npy(file: BinaryIO, matrix: Any) -> None:
-    np.save(file, matrix.toarray() if scipy.sparse.issparse(matrix) else matrix, allow_pickle=False)
+    # Given a real file, NumPy writes through C's stdio, and misses a disk that fills in the last buffer.
+    stream: Any = SimpleNamespace(write=file.write)
+    npy.write_array(stream, matrix.toarray() if scipy.sparse.issparse(matrix) else matrix, allow_pickle=False)
 
 
 def write_npz(file: BinaryIO, matrix: Any) -> None:
@@ -120,9 +123,6 @@ def _read_sparse(archive: zipfile.ZipFile, names: list[str]) -> Any:
         indices = tuple(_read_integers(archive, name) for name in _INDEX_ARRAYS[layout])
     parts = (values, indices) if layout == "coo" else (values, *indices)
     try:
-        matrix = getattr(scipy.sparse, f"{layout}_array")(parts, shape=shape)
-        if layout == "bsr":
-            matrix.check_format(full_check=True)  # SciPy's conversion trusts the indices.
+        return getattr(scipy.sparse, f"{layout}_array")(parts, shape=shape)
     except (ValueError, TypeError, OverflowError, ZeroDivisionError) as error:
         raise FormatError(f"the {layout} arrays do not fit together: {error}") from None
-    return matrix.tocoo() if layout in ("bsr", "dia") else matrix

@@ -8,6 +8,7 @@ from spmul._errors import ArgumentError, DTypeError
 from spmul._extras import require
 
 LAYOUTS = {"csr": 1, "csc": 2, "coo": 3}
+LARGEST_DIMENSION = 2**31 - 1024
 
 _CUPY_TYPES = (Type.bool, Type.float32, Type.float64, Type.complex64, Type.complex128)
 
@@ -38,6 +39,8 @@ def _parts_of_scipy(m: Any) -> Parts:
         return Parts("coo", m.shape, m.row, m.col, m.data)
     if m.format == "csc":
         return Parts("csc", m.shape, m.indices, m.indptr, m.data)
+    if max(m.shape) > LARGEST_DIMENSION:  # The library checks this too, but only after SciPy has filled its pointers.
+        raise ArgumentError(f"the sparse matrix is {list(m.shape)}; expected sizes from 0 to {LARGEST_DIMENSION}")
     if m.format == "bsr":
         try:
             m.check_format(full_check=True)  # SciPy's conversion trusts the indices.
