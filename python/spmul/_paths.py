@@ -42,7 +42,7 @@ def accessing(path: object) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        if isinstance(error, Error) and type(error) is not OutOfMemoryError:
+        if type(error) is not OutOfMemoryError and isinstance(error, OutOfMemoryError):
             raise  # It is PyTorch's or CuPy's class too, and must stay so.
         raise OutOfMemoryError(f"{path}: {str(error) or 'out of memory'}") from None
     except OSError as error:

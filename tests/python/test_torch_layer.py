@@ -261,3 +261,33 @@ def test_writing_the_weight_of_a_packed_layer():
     with pytest.raises(spmul.PatternError):
         layer.weight.add_(1)
     assert_same(layer.to_dense(), dense.weight)
+
+
+def test_a_layer_is_made_from_what_load_gives(tmp_path):
+    weight = spmul.compress(torch.eye(4, dtype=torch.int8))
+    spmul.save(tmp_path / "w", {"w": weight, "bias": torch.ones(4), "scale": torch.full((4,), 0.5)})
+    saved = spmul.load(tmp_path / "w")
+    for scale in (saved["scale"], 0.5):
+        layer = SparseLinear.from_packed(saved["w"], saved["bias"], weight_scale=scale)
+        assert layer(torch.full((4,), 127.0)).tolist() == [64.5] * 4
+
+
+def test_types_may_be_spelled_as_elsewhere():
+    layer = SparseLinear(8, 4, dtype="bf16", quantize="fp8_e4m3")
+    assert (layer.weight.dtype, layer.quantized) == (torch.bfloat16, torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda layer: layer([1.0] * 8), "input is a list"),
+        (lambda layer: layer.merge_lora([[1.0]], [[1.0]]), "a is a list"),
+        (lambda layer: SparseLinear.from_packed(spmul.compress(layer.to_dense()), [1.0] * 4), "bias is a list"),
+        (lambda layer: spmul.torch.sparsify(layer, skip=3), "skip holds a int"),
+        (lambda layer: spmul.torch.save_model(layer.state_dict(), "unused"), "model is a OrderedDict"),
+        (lambda layer: spmul.torch.RowParallelLinear([layer]), "layer is a list"),
+    ],
+)
+def test_the_wrong_kind_of_object_is_named(mistake, message):
+    with pytest.raises(spmul.Error, match=message):
+        mistake(SparseLinear(8, 4))

@@ -20,7 +20,7 @@ from spmul._safetensors import Entry
 from spmul.models import _source
 from spmul.models._options import FLOAT_TYPES, Device, DType, device_named, type_named
 from spmul.torch import SparseLinear, sparsify
-from spmul.torch._sparsify import Layers
+from spmul.torch._model_layers import Layers
 
 
 def load(model: _source.Source, *, device: Device = "cpu", dtype: DType = None) -> Any:

@@ -21,7 +21,7 @@ from spmul.models._options import EIGHT_BIT_TYPES, FLOAT_TYPES, Device, DType, c
 from spmul.models._pipeline import METHODS, Recipe, most_sensitive, prune_blocks
 from spmul.models._resume import Journal, check_output
 from spmul.models._source import Source, folder_of
-from spmul.torch._sparsify import Layers
+from spmul.torch._model_layers import Layers
 
 # A layer's Hessian is well estimated from this many tokens for each of its inputs.
 _TOKENS_PER_INPUT = 10

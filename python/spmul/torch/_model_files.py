@@ -11,7 +11,8 @@ from spmul import Sparse24
 from spmul._errors import ArgumentError
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
-from spmul.torch._sparsify import Layers
+from spmul.torch._model_layers import Layers
+from spmul.torch._options import require_model
 from spmul.torch._state import PackedState
 
 
@@ -29,6 +30,7 @@ def _names_by_tensor(state: PackedState) -> list[list[str]]:
 
 def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes the model's state with `spmul.save`. Trainable layers are stored packed too, and tied tensors once."""
+    require_model(model)
     state = _state_of(model)
     tensors = {name: state[name] for name, *_ in _names_by_tensor(state)}
     spmul.save(path, {k.removesuffix(".weight") if isinstance(v, Sparse24) else k: v for k, v in tensors.items()})

@@ -32,9 +32,9 @@ def _unchanged(x: Tensor) -> Tensor:
 
 
 class _ParallelLinear(nn.Module):
-    """Shares `features` among the processes, as evenly as whole groups of four allow."""
+    """Shares "in_features" or "out_features" among the processes, as evenly as whole groups of four allow."""
 
-    def __init__(self, layer: SparseLinear, features: int, group: Group) -> None:
+    def __init__(self, layer: SparseLinear, shared: str, group: Group) -> None:
         super().__init__()
         if not isinstance(layer, SparseLinear):
             raise ArgumentError(f"layer is a {type(layer).__name__}; expected a SparseLinear")
@@ -42,6 +42,7 @@ class _ParallelLinear(nn.Module):
         rank, ranks = distributed.get_rank(group), distributed.get_world_size(group)
         if rank < 0:
             raise ArgumentError("this process is not a member of group")
+        features = getattr(layer, shared)
         groups = -(-features // _GROUP_SIZE)
         bounds = [min(features, _GROUP_SIZE * (groups * i // ranks)) for i in range(ranks + 1)]
         self._widths = [bounds[i + 1] - bounds[i] for i in range(ranks)]
@@ -73,7 +74,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def __init__(self, layer: SparseLinear, *, group: Group = None, gather_output: bool = True) -> None:
         # Outputs are split on group boundaries too, so that they line up with the inputs of the next layer.
-        super().__init__(layer, layer.out_features, group)
+        super().__init__(layer, "out_features", group)
         self.gather_output = gather_output
         self.shard = layer._slice(self.features, slice(None), with_bias=True)
 
@@ -91,7 +92,7 @@ class RowParallelLinear(_ParallelLinear):
     __module__ = "spmul.torch"
 
     def __init__(self, layer: SparseLinear, *, group: Group = None, input_is_parallel: bool = False) -> None:
-        super().__init__(layer, layer.in_features, group)
+        super().__init__(layer, "in_features", group)
         self.input_is_parallel = input_is_parallel
         self.shard = layer._slice(slice(None), self.features, with_bias=False)
         bias = layer.bias

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import spmul
-from spmul._errors import ArgumentError
-
-FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+from spmul.torch._options import FLOAT_TYPES
 
 
 def _conv1d_class(module: nn.Module) -> Any:
@@ -52,14 +49,6 @@ def weight_of(layer: Any) -> Tensor:
         return layer.to_dense()  # type: ignore[no-any-return]
     weight: Tensor = layer.weight.detach()
     return weight.T if is_transposed(layer) else weight
-
-
-def prune_method(prune: str | bool | None) -> str | None:
-    if isinstance(prune, bool):
-        return "strip" if prune else None
-    if prune not in (None, "strip", "tile"):
-        raise ArgumentError(f"prune is {prune!r}; expected None, 'strip' or 'tile'")
-    return prune
 
 
 def pruned(weight: Tensor, method: str | None) -> Tensor:

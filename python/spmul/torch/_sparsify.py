@@ -1,11 +1,9 @@
 """Swapping a model's dense layers for sparse ones."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import overload
 
 import torch
@@ -14,9 +12,9 @@ from torch import Tensor, nn
 from spmul._errors import ArgumentError, PatternError
 from spmul._levels import PLAIN, Quantization
 from spmul.torch import _sources
-from spmul.torch._layer import SparseLinear, check_options, quantization_of
-
-_ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
+from spmul.torch._layer import SparseLinear
+from spmul.torch._model_layers import Layers, tensors_of
+from spmul.torch._options import check_compatible, eight_bit_type, prune_method, quantization_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,67 +63,8 @@ class Report(Sequence[LayerReport]):
         return "\n".join([*lines, f"{converted} of {len(self)} layers converted, {self.bytes_saved:,} bytes saved"])
 
 
-def _tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-
-
 def _bytes_of(module: nn.Module) -> int:
-    return sum(tensor.nbytes for _, tensor in _tensors_of(module))
-
-
-def _identity(tensor: Tensor) -> object:
-    """Equal for tied tensors, whether they are one object or two on the same memory."""
-    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr() != 0
-    return (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
-
-
-class Layers:
-    """A model's linear layers by name. It holds none of them, so that each is freed as soon as it is replaced."""
-
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise ArgumentError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-        self._model = model
-        names_by_module: dict[nn.Module, list[str]] = defaultdict(list)
-        for name, module in model.named_modules(remove_duplicate=False):
-            names_by_module[module].append(name)
-        users: dict[object, list[str]] = defaultdict(list)
-        for module, names in names_by_module.items():
-            for attribute, tensor in _tensors_of(module):
-                users[_identity(tensor)].append(f"{names[0]}.{attribute}".lstrip("."))
-
-        self.aliases: dict[str, list[str]] = {}
-        """Every name of each layer, under its first."""
-        self._ties: dict[str, list[str]] = {}
-        for module, names in names_by_module.items():
-            if isinstance(module, SparseLinear) or _sources.is_dense_layer(module):
-                self.aliases[names[0]] = names
-                if (weight := module._parameters.get("weight")) is not None:
-                    self._ties[names[0]] = [user for user in users[_identity(weight)] if user != f"{names[0]}.weight"]
-
-    def __getitem__(self, name: str) -> nn.Module:
-        return self._model.get_submodule(name)
-
-    def obstacle(self, name: str) -> str | None:
-        """Why the layer cannot be replaced, whatever its values."""
-        if not name:
-            return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
-        if not _ADAPTERS.isdisjoint(name.split(".")):
-            return "it is a LoRA adapter, which must stay dense to be trained"
-        if ties := self._ties.get(name):
-            return f"its weight is tied to {ties[0]}"
-        if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
-            return "its owner, a MultiheadAttention, reads the weight directly"
-        return None if isinstance(layer := self[name], SparseLinear) else _sources.obstacle(layer)
-
-    def replace(self, name: str, new: SparseLinear) -> None:
-        old = self[name]
-        new.bias = old._parameters.get("bias")  # The same object, which may be tied or known to an optimiser.
-        for attribute, value in vars(old).items():
-            if "hook" in attribute or not hasattr(new, attribute):
-                vars(new)[attribute] = value
-        for alias in self.aliases[name]:
-            self._model.set_submodule(alias, new)
+    return sum(tensor.nbytes for _, tensor in tensors_of(module))
 
 
 def _covered(names: list[str], pattern: str) -> set[str]:
@@ -137,7 +76,7 @@ def _covered(names: list[str], pattern: str) -> set[str]:
 def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     skipped = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
+    for pattern in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
         if not isinstance(pattern, str):
             raise ArgumentError(f"skip holds a {type(pattern).__name__}; expected names of modules")
         covered = _covered(names, pattern) or _covered(names, f"*.{pattern}")
@@ -214,9 +153,9 @@ def sparsify(
         bits: 4 or 8 quantizes the weights alone, as `spmul.quantize` does.
         group_size: With `bits`, the inputs that share a scale, or None for a whole row.
     """
-    method = _sources.prune_method(prune)
-    levels = quantization_of(bits, group_size)
-    check_options(trainable, quantize, levels)
+    method = prune_method(prune)
+    quantize, levels = eight_bit_type(quantize), quantization_of(bits, group_size)
+    check_compatible(trainable, quantize, levels)
     layers = Layers(model)
     skipped = _skipped_names(model, skip)
     return Report(

@@ -1,0 +1,72 @@
+"""Finds a model's linear layers, tells which can be replaced, and replaces them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from spmul.torch import _sources
+from spmul.torch._layer import SparseLinear
+from spmul.torch._options import require_model
+
+_ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
+
+
+def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+
+
+def _identity(tensor: Tensor) -> object:
+    """Equal for tied tensors, whether they are one object or two on the same memory."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.data_ptr() != 0
+    return (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
+
+
+class Layers:
+    """A model's linear layers by name. It holds none of them, so that each is freed as soon as it is replaced."""
+
+    def __init__(self, model: nn.Module) -> None:
+        require_model(model)
+        self._model = model
+        names_by_module: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, module in model.named_modules(remove_duplicate=False):
+            names_by_module[module].append(name)
+        users: dict[object, list[str]] = defaultdict(list)
+        for module, names in names_by_module.items():
+            for attribute, tensor in tensors_of(module):
+                users[_identity(tensor)].append(f"{names[0]}.{attribute}".lstrip("."))
+
+        self.aliases: dict[str, list[str]] = {}
+        """Every name of each layer, under its first."""
+        self._ties: dict[str, list[str]] = {}
+        for module, names in names_by_module.items():
+            if isinstance(module, SparseLinear) or _sources.is_dense_layer(module):
+                self.aliases[names[0]] = names
+                if (weight := module._parameters.get("weight")) is not None:
+                    self._ties[names[0]] = [user for user in users[_identity(weight)] if user != f"{names[0]}.weight"]
+
+    def __getitem__(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name)
+
+    def obstacle(self, name: str) -> str | None:
+        """Why the layer cannot be replaced, whatever its values."""
+        if not name:
+            return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
+        if not _ADAPTERS.isdisjoint(name.split(".")):
+            return "it is a LoRA adapter, which must stay dense to be trained"
+        if ties := self._ties.get(name):
+            return f"its weight is tied to {ties[0]}"
+        if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
+            return "its owner, a MultiheadAttention, reads the weight directly"
+        return None if isinstance(layer := self[name], SparseLinear) else _sources.obstacle(layer)
+
+    def replace(self, name: str, new: SparseLinear) -> None:
+        old = self[name]
+        new.bias = old._parameters.get("bias")  # The same object, which may be tied or known to an optimiser.
+        for attribute, value in vars(old).items():
+            if "hook" in attribute or not hasattr(new, attribute):
+                vars(new)[attribute] = value
+        for alias in self.aliases[name]:
+            self._model.set_submodule(alias, new)
