@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import spmul
-from spmul.cli import _bench, _demo, _doctor, _dropin, _inspect, _matrices, _models, _tune
+from spmul.cli import _bench, _demo, _doctor, _dropin, _inspect, _models, _multiply, _tune
 from spmul.cli._terminal import messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,7 +18,7 @@ app.command()(_tune.tune)
 app.command()(_models.prune)
 app.command("eval")(_models.evaluate)
 app.command()(_models.generate)
-app.command()(_matrices.multiply)
+app.command()(_multiply.multiply)
 app.command()(_inspect.inspect)
 app.command()(_doctor.doctor)
 app.command(context_settings=_dropin.SETTINGS)(_dropin.dropin)

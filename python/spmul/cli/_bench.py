@@ -17,6 +17,7 @@ from spmul._extras import require
 from spmul.cli._options import (
     DeviceChoice,
     DeviceOption,
+    check_plot,
     choose_device,
     describe_device,
     parse_layers,
@@ -78,10 +79,7 @@ def bench(
     chosen = {name: choose("the suite", name, SUITES) for name in suites or ()}
     layers, types = parse_layers(layer), [type_of(name, "--dtype") for name in dtype or ()]
     require_writable(json)
-    require_writable(plot)
-    if plot is not None:
-        choose("the plot's ending", plot.suffix.lower(), dict.fromkeys((".png", ".svg", ".pdf")))
-        require("matplotlib", "--plot")
+    check_plot(plot)
     require("torch", "spmul bench").manual_seed(0)
 
     options = Options(choose_device(device), seconds, layers, tokens or (), types, cusparselt)

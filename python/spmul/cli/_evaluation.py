@@ -17,7 +17,6 @@ from spmul.cli._terminal import results, size_text, table
 if TYPE_CHECKING:
     from spmul.models import Evaluation
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _BAR_WIDTH = 24
 
 
@@ -41,12 +40,6 @@ def show(found: Evaluation) -> None:
             theirs = getattr(found.original, field, None)
             figures.add_row(label, text(ours), *((text(theirs), f"{ours / theirs:.2f}") if theirs else ()))
     results.print(figures)
-
-
-def check_plot(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ArgumentError(f"plot is {path}; expected a name that ends in {', '.join(_PLOT_SUFFIXES)}")
-    require("matplotlib", "--plot")
 
 
 def _by_role(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.table import Table
 
 from spmul import _bitmask
 from spmul._checkpoint import SparseEntry, read_array, read_directory
 from spmul._errors import ArgumentError
+from spmul._files import read_matrix, summary
 from spmul._safetensors import Entry, Spec
 from spmul._weights import is_pruned
-from spmul.cli._matrices import inspect_matrix
-from spmul.cli._terminal import progress, size_text
+from spmul.cli._terminal import progress, results, size_text
 
 # Other formats of checkpoint are among these so that their error says what is expected.
 _CHECKPOINT_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
@@ -92,13 +93,23 @@ def _in_order(layer: tuple[str, object]) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in layer[0].split(".")]
 
 
+def _inspect_matrix(path: Path, *, draws: bool) -> None:
+    matrix = read_matrix(path)
+    facts = Table.grid(padding=(0, 2))
+    for label, text in summary.describe(matrix).items():
+        facts.add_row(label, text)
+    results.print(facts)
+    if draws:
+        results.print(summary.draw(matrix, max(16, min(64, results.width - 2))), markup=False, soft_wrap=True)
+
+
 def inspect(
     path: Annotated[Path, typer.Argument(help="A safetensors file, its index or its folder; or a matrix file.")],
     pattern: Annotated[bool, typer.Option("--pattern", help="Draw where a matrix file's nonzeros lie.")] = False,
 ) -> None:
     """List a checkpoint's layers and what packing would save, or describe a matrix file."""
     if not _is_checkpoint(path):
-        inspect_matrix(path, draws=pattern)
+        _inspect_matrix(path, draws=pattern)
     elif pattern:
         raise ArgumentError(f"--pattern draws a matrix file, but {path} is a checkpoint")
     else:

@@ -14,7 +14,7 @@ import typer
 
 from spmul._extras import require
 from spmul.cli import _evaluation
-from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, require_writable
+from spmul.cli._options import DeviceChoice, DeviceOption, check_plot, choose_device
 from spmul.cli._terminal import messages, note, progress, results, size_text
 
 Model = Annotated[str, typer.Argument(help="A folder, or the name of a model on Hugging Face.")]
@@ -112,9 +112,7 @@ def evaluate(
 ) -> None:
     """Show a pruned model's perplexity, size and speed beside the original's, and each layer's error."""
     models = require("spmul.models", "spmul eval")
-    if plot is not None:
-        require_writable(plot)
-        _evaluation.check_plot(plot)
+    check_plot(plot)
     with _warnings_as_notes(), messages.status("Measuring"):
         found = models.evaluate(
             model,

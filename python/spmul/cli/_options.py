@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from spmul._arrays import destination, library_named
-from spmul._errors import ArgumentError, Error
+from spmul._errors import ArgumentError, Error, choose
+from spmul._extras import require
 from spmul._machine import build_info, gpu_info
 from spmul.cli._terminal import note
 
@@ -55,3 +56,10 @@ def require_writable(path: Path | None) -> None:
     """Fails before the long work, not after it."""
     if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
         raise ArgumentError(f"cannot write {path}; expected a file's name in a folder that exists")
+
+
+def check_plot(path: Path | None) -> None:
+    if path is not None:
+        require_writable(path)
+        choose("the plot's ending", path.suffix.lower(), dict.fromkeys((".png", ".svg", ".pdf")))
+        require("matplotlib", "--plot")

@@ -1,4 +1,4 @@
-"""`spmul multiply`, and the part of `spmul inspect` that describes a matrix file."""
+"""`spmul multiply`."""
 
 import time
 from pathlib import Path
@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.table import Table
 
 from spmul._arrays import library_named, move
 from spmul._errors import ArgumentError
-from spmul._files import check_name, read_matrix, summary, write_matrix
+from spmul._files import check_name, read_matrix, write_matrix
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._matmul import matmul
 from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, require_writable
@@ -62,13 +61,3 @@ def multiply(
     element = str(product.dtype).removeprefix("torch.")
     text = f"{output}: {_shape(product)}, {element}, {contents}, computed in {seconds * 1000:.1f} ms"
     results.print(text, markup=False, soft_wrap=True)
-
-
-def inspect_matrix(path: Path, *, draws: bool) -> None:
-    matrix = read_matrix(path)
-    facts = Table.grid(padding=(0, 2))
-    for label, text in summary.describe(matrix).items():
-        facts.add_row(label, text)
-    results.print(facts)
-    if draws:
-        results.print(summary.draw(matrix, max(16, min(64, results.width - 2))), markup=False, soft_wrap=True)
