@@ -3,7 +3,8 @@
 import surface
 
 
-def test_nothing_recorded_was_removed_or_changed():
-    recorded = set(surface.RECORD.read_text().splitlines())
+def test_the_surface_is_as_recorded():
+    recorded, current = set(surface.RECORD.read_text().splitlines()), surface.current()
     assert {line.split()[0] for line in recorded} == {"symbol", "c", "python", "command"}
-    assert sorted(recorded - surface.current()) == []
+    assert sorted(recorded - current) == []
+    assert sorted(current - recorded) == [], "these are new; if they are meant to be public, run `make surface`"
