@@ -14,6 +14,8 @@ class Plan:
     the default one. They are None on the CPU, which has one plan, and in a plan that was loaded.
     """
 
+    __module__ = "spmul"  # What pickles record must last.
+
     _json: str
     microseconds: float | None = dataclasses.field(default=None, compare=False)
     default_microseconds: float | None = dataclasses.field(default=None, compare=False)

@@ -22,6 +22,8 @@ class Activation:
     ReLU gives 0 where x <= threshold, and min(x, upper_bound) elsewhere. `scale` multiplies any activation's result.
     """
 
+    __module__ = "spmul"  # What pickles record must last.
+
     name: str
     _: dataclasses.KW_ONLY
     threshold: float = 0.0

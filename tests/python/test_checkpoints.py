@@ -59,6 +59,13 @@ def test_files_of_the_first_release_still_open():
     assert_same_tensors(pickle.loads((KEPT / "version-1.pickle").read_bytes()), weights)
 
 
+def test_a_pickle_names_no_private_module():
+    w = spmul.compress(np.eye(4, dtype=np.float16))
+    for value in (w, spmul.as_sparse(np.eye(4)), spmul.Activation("relu"), spmul.tune(w.to_dense(), w)):
+        assert b"spmul._" not in pickle.dumps(value)
+        assert repr(pickle.loads(pickle.dumps(value))) == repr(value)
+
+
 def test_quantized_files_of_the_first_release_still_open():
     loaded = spmul.load(KEPT / "version-1-quantized.safetensors")
     assert {name: (w.bits, w.group_size, w.dtype) for name, w in loaded.items()} == {

@@ -23,6 +23,7 @@ class SparseMatrix(SparseOperand):
     Only being the `out` of a product changes it. Any number of threads and streams may multiply by it at once.
     """
 
+    __module__ = "spmul"  # What pickles record must last.
     __slots__ = ("_layout", "_sparse")
 
     _sparse: _native.Sparse
@@ -139,8 +140,11 @@ class SparseMatrix(SparseOperand):
         """Shares the present contents, and keeps them if this matrix's are replaced."""
         return self._wrap(self._sparse.snapshot(), self._layout)
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (self._layout, *self._stored_parts(self._library, self._sparse.gpu))
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layout": self._layout, "parts": tuple(self._stored_parts(self._library, self._sparse.gpu))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._sparse, self._layout = from_parts(Parts(*state["parts"]))._sparse, state["layout"]
 
     def __repr__(self) -> str:
         return (
@@ -153,11 +157,6 @@ def from_parts(parts: Parts, layout: str | None = None) -> SparseMatrix:
     stored, shape, rows, columns, values = foreign.checked(parts)
     sparse = _native.Sparse.from_arrays(LAYOUTS[stored], shape, rows, columns, values)
     return SparseMatrix._wrap(sparse, layout or stored)
-
-
-def _unpickle(layout: str, *parts: Any) -> SparseMatrix:
-    """Pickles name this function, so it must keep its name, its module and its arguments."""
-    return from_parts(Parts(*parts), layout)
 
 
 def as_sparse(m: Any) -> SparseMatrix:
