@@ -247,6 +247,7 @@ def test_a_data_set_is_read_only_as_far_as_needed(monkeypatch):
         ({"dtype": "int4"}, "dtype is 'int4'"),
         ({"dtype": "int8", "format": "dense"}, "format is 'dense'"),
         ({"dtype": "fp8", "bits": 4}, "bits is 4"),
+        ({"dtype": "fp8_e4m3", "bits": 4}, "bits is 4"),
         ({"bits": 3}, "bits is 3"),
         ({"skip": "dwn_proj"}, "skip names 'dwn_proj'"),
         ({"skip": "layers"}, "no layer is left"),

@@ -46,7 +46,7 @@ class Type(enum.IntEnum):
         return self.numpy.itemsize
 
 
-_SHORT_NAMES = {
+SHORT_NAMES = {
     "fp8_e4m3": Type.float8_e4m3fn,
     "fp8_e5m2": Type.float8_e5m2,
     "fp16": Type.float16,
@@ -54,7 +54,7 @@ _SHORT_NAMES = {
     "fp32": Type.float32,
     "fp64": Type.float64,
 }
-_BY_NAME = {**Type.__members__, **_SHORT_NAMES}
+_BY_NAME = {**Type.__members__, **SHORT_NAMES}
 _BY_NUMPY = {member.numpy: member for member in Type}
 
 

@@ -7,11 +7,11 @@ import numbers
 import torch
 
 from spmul._arrays import destination, library_named
+from spmul._arrays.types import SHORT_NAMES
 from spmul._errors import ArgumentError, choose
 
 FLOAT_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn}
-_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 Device = torch.device | str | None
 DType = torch.dtype | str | None
@@ -27,7 +27,7 @@ def device_named(device: Device) -> torch.device:
 
 def type_named(dtype: DType, choices: dict[str, torch.dtype] = FLOAT_TYPES) -> torch.dtype | None:
     name = str(dtype).removeprefix("torch.")
-    return None if dtype is None else choose("dtype", _SHORT_NAMES.get(name, name), choices)
+    return None if dtype is None else choose("dtype", str(SHORT_NAMES.get(name, name)), choices)
 
 
 def check_count(name: str, value: int | None, *, least: int) -> None:
