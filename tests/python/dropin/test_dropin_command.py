@@ -33,6 +33,7 @@ def test_it_takes_a_command_or_path(command, arguments):
     assert "either a command" in message
 
 
+@pytest.mark.unsanitized
 def test_the_program_keeps_its_arguments_status_signals_and_preloads():
     script = 'echo "$LD_PRELOAD" "$@"; grep SigIgn /proc/$$/status; exit 42'
     done = dropin("sh", "-c", script, "sh", "--path", "--", "--help", LD_PRELOAD="libm.so.6")
@@ -47,12 +48,14 @@ def test_a_missing_program_is_named():
     assert "cannot run 'no-such-program'" in done.stderr
 
 
+@pytest.mark.unsanitized
 def test_a_preload_brings_in_no_other_runtime():
     mapped = subprocess.check_output(["cat", "/proc/self/maps"], env=environment_with_dropin(os.environ), text=True)
     assert str(PATH.resolve()) in mapped
     assert not re.search("libspmul|libgomp|libcuda", mapped)
 
 
+@pytest.mark.unsanitized
 def test_a_folder_may_have_a_space_in_its_name(tmp_path, monkeypatch):
     (folder := tmp_path / "my files").mkdir()
     monkeypatch.setattr(_dropin, "PATH", Path(shutil.copy(PATH, folder)))
@@ -69,6 +72,7 @@ def test_a_copy_that_cannot_find_spmul_says_so(tmp_path):
     subprocess.run(arguments, env=os.environ | {"LD_LIBRARY_PATH": str(PATH.parent.parent)}, check=True)
 
 
+@pytest.mark.unsanitized
 def test_doctor_says_which_library_would_load(monkeypatch, command):
     for variable in "LD_PRELOAD", "LD_LIBRARY_PATH":
         monkeypatch.delenv(variable, raising=False)
@@ -90,6 +94,7 @@ def test_the_library_exports_the_31_functions_of_the_header_and_nothing_else():
 
 
 @pytest.mark.parametrize("language", [("c", "-std=c99"), ("c++", "-std=c++11")], ids=lambda pair: pair[0])
+@pytest.mark.unsanitized
 def test_a_program_builds_with_the_header(tmp_path, language):
     toolkit = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve().parents[1] / "include"
     if not (toolkit / "cusparse.h").exists():
