@@ -1,9 +1,7 @@
 """A damaged checkpoint gets an error that names the tensor, and costs no memory."""
 
 import json
-import os
 import random
-import time
 import tracemalloc
 
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import spmul
+from fuzzing import seeds
 from test_checkpoints import KEPT
 
 
@@ -198,11 +197,9 @@ def damaged(content, rng):
 
 
 def test_fuzzed_files_load_or_are_refused(path):
-    """SPMUL_FUZZ_SECONDS makes it go on for longer."""
     contents, rng = [file.read_bytes() for file in sorted(KEPT.glob("version-*.safetensors"))], random.Random(0)
-    deadline = time.monotonic() + float(os.environ.get("SPMUL_FUZZ_SECONDS", "0"))
     loaded = refused = 0
-    while loaded + refused < 300 or time.monotonic() < deadline:
+    for _ in seeds(300):
         path.write_bytes(damaged(rng.choice(contents), rng))
         try:
             tensors = spmul.load(path)

@@ -1,16 +1,14 @@
-"""Damaged files are refused or read rightly, never misread. SPMUL_FUZZ_SECONDS makes this a longer search."""
+"""Damaged files are refused or read rightly, never misread."""
 
 import gzip
-import itertools
-import os
 import random
-import time
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import spmul
+from fuzzing import seeds
 
 SAMPLES = [
     b"%%MatrixMarket matrix coordinate real general\n% note\n3 4 4\n1 1 2.5\n2 2 -1.5e+02\n3 4 .25\n1 1 7\n",
@@ -20,11 +18,6 @@ SAMPLES = [
     b"%%MatrixMarket matrix array real general\n2 2\n1.25\n-2\n3e-2\n4\n",
 ]
 INSERTS = [*(bytes([byte]) for byte in b"019 \t\r\n\f\0%+-.,eEdDx_\xff"), b"inf", b"nan", b"9" * 20, b"e400", b"\r\n"]
-
-
-def rounds(usual):
-    end = time.monotonic() + float(os.environ.get("SPMUL_FUZZ_SECONDS", "0"))
-    return itertools.takewhile(lambda seed: seed < usual or time.monotonic() < end, itertools.count())
 
 
 def damaged(rng, content, start=0):
@@ -58,7 +51,7 @@ def read_plainly(content):
 
 def test_a_damaged_matrix_market_file_is_never_misread(tmp_path):
     path, outcomes = tmp_path / "m.mtx", set()
-    for seed in rounds(1500):
+    for seed in seeds(1500):
         rng = random.Random(seed)
         sample = rng.choice(SAMPLES)
         path.write_bytes(content := damaged(rng, sample, start=sample.index(b"\n") + 1))
@@ -88,7 +81,7 @@ def test_any_damaged_file_gives_a_matrix_or_a_format_error(tmp_path):
         sp.save_npz(tmp_path / f"{layout}.npz", matrix.asformat(layout), compressed=layout == "csr")
     samples |= {path.name: path.read_bytes() for path in sorted(tmp_path.iterdir())}
     refusals = 0
-    for seed in rounds(1500):
+    for seed in seeds(1500):
         rng = random.Random(seed)
         name, sample = rng.choice(list(samples.items()))
         (tmp_path / name).write_bytes(damaged(rng, sample))

@@ -1,11 +1,8 @@
 """`spmul.models.load`, on checkpoints that are written here by hand."""
 
 import contextlib
-import itertools
 import json
-import os
 import random
-import time
 import tracemalloc
 import warnings
 
@@ -16,6 +13,7 @@ import torch
 
 import spmul
 import tiny_models as tiny
+from fuzzing import seeds
 from spmul import models
 from spmul.models._blocks import find_blocks, linear_layers, weight_of
 from spmul.torch import SparseLinear
@@ -178,8 +176,7 @@ def test_random_damage_to_the_config_loads_or_is_refused(tmp_path):
     sound, draw = json.loads((tmp_path / "config.json").read_text()), random.Random(0)
     keys = [*sound, "quantization_config"]
     values = [None, -1, 0, 3, 0.5, "", "bert", [], [1], {}, {"format": []}, {"sparsity_config": 1}, True]
-    rounds, deadline = itertools.count(), time.monotonic() + float(os.environ.get("SPMUL_FUZZ_SECONDS", "0"))
-    while next(rounds) < 20 or time.monotonic() < deadline:
+    for _ in seeds(20):
         (tmp_path / "config.json").write_text(json.dumps(sound | {draw.choice(keys): draw.choice(values)}))
         with contextlib.suppress(spmul.FormatError), warnings.catch_warnings():
             warnings.simplefilter("ignore")

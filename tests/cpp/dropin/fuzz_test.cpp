@@ -1,4 +1,4 @@
-// Calls the drop-in's functions in random order with random arguments, in its CPU mode. SPMUL_FUZZ_CALLS sets how many.
+// Calls the drop-in's functions in random order with random arguments, in its CPU mode.
 #include <cusparseLt.h>
 #include <gtest/gtest.h>
 
@@ -8,6 +8,8 @@
 #include <limits>
 #include <random>
 #include <vector>
+
+#include "support/fuzz.hpp"
 
 namespace {
 
@@ -173,12 +175,10 @@ class Fuzzer {
 TEST(Dropin, RandomCallsSucceedOrChangeNoObject) {
   setenv("SPMUL_DROPIN_DEVICE", "cpu", 1);
   setenv("CUSPARSELT_LOG_LEVEL", "0", 1);
-  const char* asked = std::getenv("SPMUL_FUZZ_CALLS");
-  const long calls = asked == nullptr ? 50'000 : std::strtol(asked, nullptr, 10);
 
   Fuzzer fuzzer;
   std::array<long, Fuzzer::function_count> successes{};
-  for (long call = 0; call < calls; ++call) {
+  spmul::test::fuzz(50'000, [&](int call) {
     if (call % 2000 == 0) fuzzer.scramble_data();
     const int function = fuzzer.pick_function();
     const auto before = fuzzer.objects;
@@ -186,9 +186,9 @@ TEST(Dropin, RandomCallsSucceedOrChangeNoObject) {
     if (status == CUSPARSE_STATUS_SUCCESS) ++successes[function];
     const bool is_refusal = status == CUSPARSE_STATUS_INVALID_VALUE || status == CUSPARSE_STATUS_NOT_SUPPORTED;
     ASSERT_TRUE(status == CUSPARSE_STATUS_SUCCESS || (is_refusal && fuzzer.objects == before))
-        << "call " << call << " of function " << function << " gave " << cusparseLtGetErrorName(status);
-    ASSERT_TRUE(fuzzer.guards_are_whole()) << "call " << call << " of function " << function;
-  }
+        << "function " << function << " gave " << cusparseLtGetErrorName(status);
+    ASSERT_TRUE(fuzzer.guards_are_whole()) << "function " << function;
+  });
   for (int function = 0; function < Fuzzer::function_count; ++function) {
     EXPECT_GT(successes[function], 0) << "function " << function;
   }

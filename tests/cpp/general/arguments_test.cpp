@@ -1,7 +1,9 @@
 // What the front door refuses.
+#include <algorithm>
 #include <limits>
 
 #include "general/entries.hpp"
+#include "support/fuzz.hpp"
 
 namespace spmul::test {
 namespace {
@@ -60,29 +62,47 @@ TEST_P(GeneralArguments, TheFirstBadIndexIsNamed) {
   }
 }
 
+/// Overwrites one element of an array of indices.
+void damage_index(const SparseArrays& arrays, const Buffer& indices, Random& random) {
+  const int width = size_of(arrays.index_type), count = static_cast<int>(indices.size()) / width;
+  if (count == 0) return;
+  const auto index = random.one_in(4)
+                         ? random.pick<std::int64_t>({INT32_MIN, INT32_MAX, 1LL << 32, INT64_MIN, INT64_MAX})
+                         : random.between(-1, 9);
+  indices.write(std::as_bytes(std::span(&index, 1)).first(width),
+                std::size_t{1} * width * random.between(0, count - 1));
+}
+
+bool indices_are_valid(const SparseArrays& arrays, const Buffer& indices, std::int64_t size, bool are_pointers) {
+  const Bytes bytes = indices.read();
+  std::vector<std::int64_t> found(bytes.size() / size_of(arrays.index_type));
+  for (std::size_t i = 0; i < found.size(); ++i) found[i] = load_real<std::int64_t>(bytes.data(), arrays.index_type, i);
+  const int base = arrays.index_base;
+  if (are_pointers) return std::ranges::is_sorted(found) && found[0] == base && found.back() == base + arrays.entries;
+  return std::ranges::all_of(found, [&](std::int64_t index) { return index >= base && index < base + size; });
+}
+
 TEST_P(GeneralArguments, DamagedIndicesAreAcceptedOnlyIfStillValid) {
-  Random random(2);
-  int accepted = 0;
-  for (int trial = 0; trial < 300; ++trial) {
-    std::vector<std::int64_t> pointers{0, 2, 2, 5}, cols{3, 0, 1, 1, 2};
-    auto& damaged = random.one_in(2) ? pointers : cols;
-    damaged[random.between(0, damaged.size() - 1)] =
-        random.pick<std::int64_t>({-1, 0, 1, 2, 3, 4, 5, 6, INT64_MIN, INT64_MAX});
-    const auto [least, most] = std::minmax_element(cols.begin(), cols.end());
-    if (!std::is_sorted(pointers.begin(), pointers.end()) || pointers[0] != 0 || pointers[3] != 5 || *least < 0 ||
-        *most > 3) {
-      ASSERT_TRUE(
-          is_refused(Status::argument, "_indices[", [&] { (void)create(spmul::Layout::csr, 0, pointers, cols); }));
-      continue;
+  int accepted = 0, refused = 0;
+  fuzz(500, [&](int seed) {
+    Random random(seed);
+    const Shape shape{random.between(0, 8), random.between(0, 8)};
+    const Entries sound = random_entries(random, Type::int32, shape, [&](auto) { return random.between(0, 3); });
+    const Arrays arrays(device, Type::int32, sound, Format::pick(random));
+    const SparseArrays& view = arrays.view();
+    for (int changes = random.between(1, 2); changes > 0; --changes) {
+      damage_index(view, random.one_in(2) ? arrays.row_indices() : arrays.col_indices(), random);
     }
-    Entries expected{3, 4};
-    for (int row = 0; row < 3; ++row) {
-      for (auto i = pointers[row]; i < pointers[row + 1]; ++i) expected.list.push_back({row, cols[i], 1});
+    if (indices_are_valid(view, arrays.row_indices(), shape.rows, view.layout == spmul::Layout::csr) &&
+        indices_are_valid(view, arrays.col_indices(), shape.cols, view.layout == spmul::Layout::csc)) {
+      ++accepted;
+      EXPECT_TRUE(holds(SparseMatrix(view), arrays.read(), Format::pick(random)));
+    } else {
+      ++refused;
+      EXPECT_TRUE(is_refused(Status::argument, "_indices[", [&] { (void)SparseMatrix(view); }));
     }
-    ASSERT_TRUE(holds(create(spmul::Layout::csr, 0, pointers, cols), expected));
-    ++accepted;
-  }
-  EXPECT_GT(accepted, 50);
+  });
+  EXPECT_GT(std::min(accepted, refused), 50);
 }
 
 TEST_P(GeneralArguments, ABadProductWritesNothing) {
@@ -137,18 +157,16 @@ class Damage {
 };
 
 TEST_P(GeneralArguments, FuzzedCallsSucceedOrSayWhy) {
-  const char* asked = std::getenv("SPMUL_FUZZ_TRIALS");
-  const int trials = asked != nullptr ? std::stoi(asked) : 2000;
   const Arrays source(device, Type::fp32, entries), target(device, Type::fp32, entries);
   const SparseMatrix sound(source.view());
   const Matrix x = make_dense(device, Type::fp32, identity(4)), y = make_dense(device, Type::fp32, entries);
   const std::array<double, 2> scalar{2, 1};
   int successes = 0, failures = 0;
-  for (int seed = 0; seed < trials && !HasFailure(); ++seed) {
+  fuzz(2000, [&](int seed) {
     const auto check = [&](spmul_status status) {
       ++(status == SPMUL_SUCCESS ? successes : failures);
       EXPECT_TRUE(status == SPMUL_SUCCESS || status == SPMUL_ERROR_ARGUMENT || status == SPMUL_ERROR_TYPE)
-          << "seed " << seed << ": " << spmul_last_error();
+          << spmul_last_error();
     };
     Damage damage(seed);
     spmul_sparse_arrays in = *detail::to_c(source.view()).value, out = *detail::to_c(target.view()).value;
@@ -171,8 +189,8 @@ TEST_P(GeneralArguments, FuzzedCallsSucceedOrSayWhy) {
     check(spmul_sparse_export(left.sparse, &out, nullptr));
     check(spmul_sparse_to_dense(left.sparse, &d, nullptr));
     for (spmul_sparse* matrix : made) spmul_sparse_destroy(matrix);
-  }
-  EXPECT_GT(std::min(successes, failures), trials);
+  });
+  EXPECT_GT(std::min(successes, failures), 2000);
   EXPECT_TRUE(holds(sound, entries));
 }
 

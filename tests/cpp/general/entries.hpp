@@ -59,6 +59,8 @@ class Arrays {
   Arrays(Device device, Type type, const Entries& entries, Format format = {});
 
   [[nodiscard]] const SparseArrays& view() const { return view_; }
+  [[nodiscard]] const Buffer& row_indices() const { return buffers_[0]; }
+  [[nodiscard]] const Buffer& col_indices() const { return buffers_[1]; }
   [[nodiscard]] Entries read() const;
 
  private:

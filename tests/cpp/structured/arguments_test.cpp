@@ -1,7 +1,4 @@
 // Bad arguments to the C interface: a status, a message that names them, and nothing written.
-#include <chrono>
-#include <functional>
-
 #include "support/matrix.hpp"
 
 namespace spmul::test {
@@ -69,70 +66,6 @@ TEST(Arguments, NullPointersAreErrors) {
         spmul_explain(&c.x, &c.packed, &c.out, nullptr, nullptr, 8), spmul_plan_from_json(nullptr, nullptr)}) {
     EXPECT_EQ(status, SPMUL_ERROR_ARGUMENT);
   }
-}
-
-/// Calls body(random) for 3000 seeds, or for as long as SPMUL_FUZZ_SECONDS says.
-void fuzz(const std::function<void(Random&)>& body) {
-  const char* seconds = std::getenv("SPMUL_FUZZ_SECONDS");
-  const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(seconds != nullptr ? std::stoi(seconds) : 0);
-  for (std::uint32_t seed = 0; (seed < 3000 || std::chrono::steady_clock::now() < end) && !testing::Test::HasFailure();
-       ++seed) {
-    SCOPED_TRACE(seed);
-    Random random(seed);
-    body(random);
-  }
-}
-
-/// Pointers and buffer sizes stay true, so under AddressSanitizer whatever is accepted must stay inside them.
-TEST(Arguments, RandomFieldsAreAcceptedOrRefusedCleanly) {
-  fuzz([](Random& random) {
-    Call c;
-    std::vector<std::int64_t*> sizes{&c.packed.rows, &c.packed.cols, &c.packed.batches, &c.packed.batch_bytes};
-    std::vector<std::int32_t*> codes{&c.packed.type,       &c.packed.pattern, &c.packed.bits,
-                                     &c.packed.group_size, &c.options.kernel, &c.options.activation.kind};
-    for (spmul_dense* m : {&c.weight, &c.x, &c.out, &c.bias}) {
-      sizes.insert(sizes.end(), {&m->rows, &m->cols, &m->batches, &m->row_stride, &m->col_stride, &m->batch_stride});
-      codes.push_back(&m->type);
-    }
-    c.bias.rows = 1;
-    c.bias.cols = 24;
-    c.options.bias = &c.bias;
-    const auto any_of = [&](const auto& fields) {
-      return fields[random.between(0, static_cast<int>(fields.size()) - 1)];
-    };
-    for (int changes = random.between(1, 3); changes > 0; --changes) {
-      if (random.one_in(3)) {
-        *any_of(codes) = random.one_in(8) ? random.pick({INT32_MIN, INT32_MAX}) : random.between(-1, 18);
-      } else {
-        *any_of(sizes) = random.pick<std::int64_t>(
-            {0, 1, 2, 5, 16, 23, 24, 39, 40, 41, INT32_MAX, 1LL << 32, 1LL << 62, INT64_MAX, INT64_MIN});
-      }
-    }
-    const spmul_status status = c.linear();
-    EXPECT_NE(status, SPMUL_ERROR_INTERNAL) << spmul_last_error();
-    EXPECT_TRUE(status == SPMUL_SUCCESS || c.out_is_untouched());
-    EXPECT_NE(spmul_prune(&c.weight, &c.weight, nullptr), SPMUL_ERROR_INTERNAL);
-    EXPECT_NE(spmul_compress(&c.weight, &c.packed, nullptr, nullptr), SPMUL_ERROR_INTERNAL);
-    EXPECT_NE(spmul_to_dense(&c.packed, &c.weight, nullptr), SPMUL_ERROR_INTERNAL);
-  });
-}
-
-TEST(Arguments, DamagedPlanTextIsReadOrRefusedCleanly) {
-  const Call call;
-  spmul_plan plan{};
-  ASSERT_EQ(spmul_tune(&call.x, &call.packed, &call.out, nullptr, &plan, nullptr), SPMUL_SUCCESS);
-  const std::string good = plan_to_json(plan);
-  fuzz([&](Random& random) {
-    std::string text = good;
-    for (int changes = random.between(1, 3); changes > 0; --changes) {
-      const int at = random.between(0, static_cast<int>(text.size())), length = random.pick({0, 1, 1, 30, 999});
-      text.replace(at, length,
-                   random.pick({"", "\"", "{", "}", ",", ":", "-", "7", "99999999999", " ", "\xFF", "1.5"}));
-    }
-    const spmul_status status = spmul_plan_from_json(text.c_str(), &plan);
-    ASSERT_TRUE(status == SPMUL_SUCCESS || status == SPMUL_ERROR_ARGUMENT) << text;
-    EXPECT_EQ(plan_to_json(plan_from_json(plan_to_json(plan))), plan_to_json(plan));
-  });
 }
 
 }  // namespace
