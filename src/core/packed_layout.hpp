@@ -28,6 +28,11 @@ inline constexpr int block_words = 256;
 inline constexpr int block_bytes = 4 * block_words;
 inline constexpr std::uint32_t padding_word = 0x44444444;
 
+/// Loads fill what lies outside a weight with zeros, which the sparse instructions do not accept.
+SPMUL_HOST_DEVICE constexpr std::uint32_t legal_word(std::uint32_t loaded) {
+  return loaded != 0 ? loaded : padding_word;
+}
+
 // A block is two halves of 128 words, and a band of 64 rows owns the same 64 words of each. So one TMA box fetches a
 // band, whatever the type.
 inline constexpr int half_words = 128;

@@ -34,9 +34,8 @@ __device__ __forceinline__ void report_bad_group(const Strip<T, Size>& strip, co
     if (has_too_many<Size>(nonzero_mask(strip.values[group]))) first = group;
   }
   if (first < 0) return;
-  // In a dense weight every thread gets here, and looking first spares most of them the atomic.
-
-  // As an unsigned number, no_bad_group is the largest.
+  // In a dense weight every thread gets here, and looking first spares most of them the atomic. As an unsigned number,
+  // no_bad_group is the largest.
   auto* lowest = reinterpret_cast<unsigned long long*>(status.first_group);
   const unsigned long long position = (batch * weight.rows + row) * weight.cols + index * strip.cols + first * Size;
   if (lowest == nullptr) {
@@ -62,7 +61,6 @@ __global__ void compress_strips(const Cells cells, const View weight, const Pack
   if (veto != nullptr && *veto != no_bad_group) return;
   cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
     const Dense strip = Dense::load(weight, batch, row, index);
-
     if (veto == nullptr) report_bad_group(strip, weight, batch, row, index, status);
 
     typename Dense::Kept kept;

@@ -161,9 +161,7 @@ class Consumer {
           start + metadata_offset_ + 4 * (in_tile / 2 * metadata::block_words + in_tile % 2 * metadata::band_words);
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) {
-        const std::uint32_t loaded = ptx::load_shared(word + block * Tile.metadata_block_bytes());
-        // Outside the weight TMA fills in zeros, which are not legal metadata.
-        words[block][band] = loaded != 0 ? loaded : metadata::padding_word;
+        words[block][band] = metadata::legal_word(ptx::load_shared(word + block * Tile.metadata_block_bytes()));
       }
     }
   }

@@ -53,7 +53,6 @@ class Producer {
       const PackedView& weight = launch.job.weight;
       const int batch = weight.batch_bytes != 0 ? origin.batch : 0;
       slice_cols = slice_bytes >> size_of(weight.type) / 2;
-
       const int k = k_stage * Tile.depth * slice_cols;
       values = {k / 2, origin.feature + place.token * (Tile.features / 2), batch};
       if constexpr (Tile.is_quantized) {
@@ -89,7 +88,6 @@ class Producer {
   template <bool SharesValues, bool SharesX>
   __device__ __forceinline__ void load(Corners at, int count) {
     constexpr int half_value_bytes = Tile.value_bytes() / 2;
-
     const int across = launch_.config.cluster_features, quarter = x_quarter();
     const CUtensorMap* map = x_map(at.x.outer);
     const int tokens = launch_.tokens_contiguous_in_x

@@ -68,12 +68,10 @@ class WarpProduct {
     return stage + x_at(col, lane_ % 8, 64 * step + lane_ / 8 * 16);
   }
 
-  /// Beyond k the stage holds zeros, which are not legal metadata.
   __device__ __forceinline__ std::uint32_t load_word(ptx::SharedAddress stage, bool eight_bit, int block,
                                                      int row) const {
     const int offset = MetadataCopier<Tile>::offset_of(eight_bit, block, feature_ + 16 * row, lane_);
-    const std::uint32_t word = ptx::load_shared(stage + Tile.metadata_start() + offset);
-    return word != 0 ? word : metadata::padding_word;
+    return metadata::legal_word(ptx::load_shared(stage + Tile.metadata_start() + offset));
   }
 
   template <Type Element, int Step>

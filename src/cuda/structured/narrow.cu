@@ -54,7 +54,6 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[
   if (is_producer) {
     if (ptx::elect_one()) Producer<Tile>(launch, place).load(origin, first, end);
     __syncwarp();
-
   } else {
     if (job.has_terms) shared.terms.load(job, origin, {static_cast<int>(threadIdx.x), consumer_threads});
     Consumer<Tile> consumer(launch, place, warp);

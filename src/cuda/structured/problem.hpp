@@ -50,7 +50,6 @@ struct Problem {
             .features = product.features(),
             .tokens = product.tokens(),
             .slices = slices_of(weight),
-
             .input = input,
             .needs_cuda_cores = weight.type == Type::fp32 && !(product.fast && weight.pattern == Pattern::one_of_two),
             .promotes = Traits(product).promotes,

@@ -28,10 +28,9 @@ class RecordShare {
     }
   }
 
-  /// For selector step % 2. A record outside the weight is zeros, which are not legal metadata.
+  /// For selector step % 2.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t word(int step) const {
-    const std::uint32_t loaded = step < 2 ? words_.x : words_.y;
-    return loaded != 0 ? loaded : metadata::padding_word;
+    return metadata::legal_word(step < 2 ? words_.x : words_.y);
   }
 
   __device__ __forceinline__ void unpack(int step, std::uint32_t (&operand)[4]) const {

@@ -104,23 +104,18 @@ struct HopperTile {
 };
 
 inline constexpr std::array narrow_tiles{
-
     HopperTile{64, 16, 2},
     HopperTile{64, 32, 2},
     HopperTile{64, 64, 2},
-
     HopperTile{128, 32, 2},
     HopperTile{128, 64, 2},
     HopperTile{128, 128, 2},
     HopperTile{128, 256, 2},
     HopperTile{256, 64, 2},
-
     // For quantized weights.
     HopperTile{64, 8, 4, true},
     HopperTile{64, 16, 4, true},
-
     HopperTile{128, 16, 4, true},
-
     HopperTile{128, 32, 4, true},
     HopperTile{128, 64, 2, true},
     HopperTile{128, 128, 2, true},
@@ -138,7 +133,6 @@ inline constexpr std::array wide_tiles{
     // For quantized weights.
     HopperTile{128, 128, 2, true},
     HopperTile{256, 128, 2, true},
-
 };
 
 /// The narrow kernel's sums reuse its stages.
@@ -201,7 +195,6 @@ inline constexpr std::array mma_tiles{
     MmaTile{32, 16, 2, 1, 4},
     MmaTile{32, 32, 2, 1, 3},
     MmaTile{64, 16, 4, 1, 6},
-
     MmaTile{64, 64, 2, 2, 3},
     MmaTile{128, 64, 4, 2, 4},
     MmaTile{128, 128, 4, 2, 3},
