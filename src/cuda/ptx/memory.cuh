@@ -65,9 +65,10 @@ __device__ __forceinline__ void copy_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// Reads `bytes` of the 16, and fills the rest with zeros.
-__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+/// Writes zeros, and reads nothing, unless the source exists.
+__device__ __forceinline__ void copy_async(SharedAddress to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

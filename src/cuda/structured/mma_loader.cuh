@@ -34,10 +34,9 @@ class RowCopier {
     for_each(box, [](ptx::SharedAddress to, const std::byte* from) { ptx::copy_async(to, from); });
   }
 
-  /// For a box of which only `bytes` of each row exist.
+  /// For a box of which only `bytes` of each row exist, a multiple of 16.
   __device__ __forceinline__ void copy_part(ptx::SharedAddress box, std::int64_t bytes) const {
-    const int own = static_cast<int>(std::clamp<std::int64_t>(bytes - byte(), 0, 16));
-    for_each(box, [&](ptx::SharedAddress to, const std::byte* from) { ptx::copy_async(to, from, own); });
+    for_each(box, [&](ptx::SharedAddress to, const std::byte* from) { ptx::copy_async(to, from, byte() < bytes); });
   }
 
   __device__ __forceinline__ void prefetch() const {
@@ -83,7 +82,7 @@ class MetadataCopier {
   }
 
   __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress to) {
-    if (has_work_) ptx::copy_async(to + 16 * threadIdx.x, from_, blocks_left_ > 0 ? 16 : 0);
+    if (has_work_) ptx::copy_async(to + 16 * threadIdx.x, from_, blocks_left_ > 0);
     from_ += step_;
     blocks_left_ -= stage_blocks_;
   }
@@ -156,7 +155,7 @@ class RecordCopier {
         ptx::copy_async(to + i, from_ + i);
       } else {
         const std::int64_t bytes = (weight.band_records() - k_stage * Tile.k_warps()) * weight.record().bytes();
-        ptx::copy_async(to + i, from_ + i, byte() + i < bytes ? 16 : 0);
+        ptx::copy_async(to + i, from_ + i, byte() + i < bytes);
       }
     }
     from_ += run_bytes_;
@@ -240,8 +239,9 @@ class MmaLoader {
   template <class Bits>
   __device__ __forceinline__ void load_irregular_x(ptx::SharedAddress stage) const {
     const View& x = job_.x;
-    if (x.has_aligned_rows(16))
-      return x_.copy_part(stage, x.cols * size_of(x.type) - std::int64_t{k_stage_} * x_row_bytes);
+    const std::int64_t bytes = x.cols * size_of(x.type) - std::int64_t{k_stage_} * x_row_bytes;
+    // cp.async can take part of 16 bytes, but compute-sanitizer then reports the rest as read.
+    if (x.has_aligned_rows(16) && bytes % 16 == 0) return x_.copy_part(stage, bytes);
     gather<Bits>(x, origin_, k_stage_ * (x_row_bytes / sizeof(Bits)), Tile.tokens, x_row_bytes / 4, stage);
   }
 
