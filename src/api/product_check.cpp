@@ -83,6 +83,9 @@ Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const 
   const spmul_activation& a = options.activation;
   require(a.kind >= SPMUL_IDENTITY && a.kind <= SPMUL_TANH, "activation.kind is ", a.kind,
           "; expected one of spmul_activation_kind's values");
+  require(a.scale != 0 || a.upper_bound != 0,
+          "activation.scale and activation.upper_bound are 0, as if never set; "
+          "start from spmul_multiply_defaults() and set activation.kind");
   require(options.beta == 0 || options.c != nullptr, "beta is ", options.beta, ", but there is no c to scale");
 
   const Broadcaster broadcast(side, out);

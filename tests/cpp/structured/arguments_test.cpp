@@ -44,6 +44,7 @@ TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
       {[](Call& c) { c.options.bias = &c.bias; }, SPMUL_ERROR_ARGUMENT, "bias is [24, 40]"},
       {[](Call& c) { c.options.beta = 1; }, SPMUL_ERROR_ARGUMENT, "no c"},
       {[](Call& c) { c.options.activation.kind = 99; }, SPMUL_ERROR_ARGUMENT, "activation.kind is 99"},
+      {[](Call& c) { c.options.activation = {SPMUL_RELU}; }, SPMUL_ERROR_ARGUMENT, "spmul_multiply_defaults"},
       {[](Call& c) { c.options.struct_size = 0; }, SPMUL_ERROR_ARGUMENT, "struct_size"},
   };
   EXPECT_EQ(Call().linear(), SPMUL_SUCCESS);
