@@ -78,7 +78,12 @@ bool has_pattern(nb::handle object, int pattern) {
 /// care, so a tensor is checked while it is packed. False if that could not be done, or if a group is bad.
 bool compress_in_one_pass(Weight& weight, const Array& dense) {
   if (dense.library->exchange == nullptr || dense.ndim() > 3 || dense.is_empty()) return false;
-  if (dense.device.kind == SPMUL_CUDA && nb::cast<bool>(dense.library->adapter.attr("is_capturing")())) return false;
+  if (dense.device.kind == SPMUL_CUDA) {
+    // Fetching the status takes as long as reading this much again.
+    constexpr std::ptrdiff_t least_bytes = 40'000'000;
+    const auto [first, end] = dense.extent();
+    if (end - first < least_bytes || nb::cast<bool>(dense.library->adapter.attr("is_capturing")())) return false;
+  }
   const Array is_bad = dense.empty_beside({}, Type::int32, "status");
   const PatternStatus status{reinterpret_cast<std::int32_t*>(is_bad.data), nullptr};
   const Stream stream = dense.stream();

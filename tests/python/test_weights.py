@@ -80,6 +80,16 @@ def test_the_bad_group_of_a_batch_is_found(place):
     assert (error.batch, error.row, error.column) == (5, 3, 4)
 
 
+def test_a_weight_too_large_to_read_twice_is_still_checked(place):
+    values = np.zeros((2600, 8192), np.float16)
+    values[2599, 8188:8190] = 1
+    assert_equal(spmul.compress(place.put(values)).to_dense()[2599:], values[2599:])
+    values[2599, 8191] = 1
+    with pytest.raises(spmul.PatternError) as caught:
+        spmul.compress(place.put(values))
+    assert (caught.value.row, caught.value.column) == (2599, 8188)
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (0, 4, 8)])
 def test_an_empty_weight(place, shape):
     w = spmul.prune(place.put(np.zeros(shape), np.float16))
