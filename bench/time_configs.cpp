@@ -1,8 +1,8 @@
 // Times the configurations of 2:4 products on the GPU, beside the cost model's estimates.
 //
-// Each line of input is: type features k tokens kernel count duration, as in "bf16 4096 4096 16 auto 40 200". The
-// `count` configurations with the lowest estimates run for `duration` microseconds each, the default first, and are
-// printed as CSV. The power limit takes some 20000 to show.
+// Each line of input is: type features k tokens kernel count rounds duration, as in "bf16 4096 4096 16 auto 40 1 200".
+// The `count` configurations with the lowest estimates take turns of `duration` microseconds, the default first, and
+// their medians are printed as CSV. The power limit takes some 20000 to show.
 #include <algorithm>
 #include <iostream>
 #include <memory>
@@ -57,7 +57,7 @@ Kernel kernel_named(const std::string& name) {
 }
 
 void time_product(const std::string& name, std::int64_t features, std::int64_t k, std::int64_t tokens, Kernel kernel,
-                  std::size_t count, double duration) {
+                  std::size_t count, int rounds, double duration) {
   const Queue queue{gpu(resolve_device(SPMUL_CURRENT_DEVICE))};
   const Hardware& hardware = hardware_of(queue.device.index);
   const PackedLayout layout = layout_named(name, features, k);
@@ -76,7 +76,7 @@ void time_product(const std::string& name, std::int64_t features, std::int64_t k
 
   std::vector<Candidate> candidates = rank_configs(Problem::of(product, kernel), hardware);
   candidates.resize(std::min(candidates.size(), count));
-  const std::vector<float> times = time_candidates(queue, product, candidates, hardware, 1, duration);
+  const std::vector<float> times = time_candidates(queue, product, candidates, hardware, rounds, duration);
   for (std::size_t i = 0; i < times.size(); ++i) {
     const Config& c = candidates[i].config;
     std::cout << name << ',' << features << ',' << k << ',' << tokens << ',' << static_cast<int>(c.family) << ','
@@ -95,10 +95,11 @@ int main() {
   std::string type, kernel;
   std::int64_t features = 0, k = 0, tokens = 0;
   std::size_t count = 0;
+  int rounds = 0;
   double duration = 0;
   try {
-    while (std::cin >> type >> features >> k >> tokens >> kernel >> count >> duration) {
-      time_product(type, features, k, tokens, kernel_named(kernel), count, duration);
+    while (std::cin >> type >> features >> k >> tokens >> kernel >> count >> rounds >> duration) {
+      time_product(type, features, k, tokens, kernel_named(kernel), count, std::max(rounds, 1), duration);
     }
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';

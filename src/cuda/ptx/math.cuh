@@ -33,10 +33,15 @@ __device__ __forceinline__ float to_float(std::uint32_t bits, bool is_integer) {
 
 /// Rounds two numbers to bf16 or fp16, with no branch.
 __device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool to_bf16) {
-  std::uint32_t pair;
-  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; cvt.rn.f16x2.f32 %0, %2, %1; @p cvt.rn.bf16x2.f32 %0, %2, %1; }"
-      : "=&r"(pair)
-      : "f"(low), "f"(high), "r"(int{to_bf16}));
+  std::uint32_t as_bf16, as_fp16;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(as_bf16) : "f"(low), "f"(high));
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(as_fp16) : "f"(low), "f"(high));
+  return to_bf16 ? as_bf16 : as_fp16;
+}
+
+/// An 8x8 matrix of 16-bit elements, of which lane 4i + j holds columns 2j and 2j + 1 of row i.
+__device__ __forceinline__ std::uint32_t transposed(std::uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
 
@@ -44,6 +49,16 @@ __device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool 
 __device__ __forceinline__ std::uint32_t mask_and_flip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
+}
+
+/// Has a value computed here and once: not after a wait or a wgmma's fence, nor again in each turn of a loop.
+template <class T>
+__device__ __forceinline__ void settle(T& value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
 }
 
 }  // namespace spmul::ptx

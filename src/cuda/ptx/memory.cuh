@@ -43,6 +43,18 @@ __device__ __forceinline__ void store_shared(SharedAddress address, std::uint32_
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+__device__ __forceinline__ void store_shared_vector(SharedAddress address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+/// With no branch.
+__device__ __forceinline__ void store_global(void* to, uint2 words, bool condition) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(int{condition})
+               : "memory");
+}
+
 /// Four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -51,7 +63,7 @@ __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], SharedAddr
                : "memory");
 }
 
-__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t (&from)[4], bool transposed) {
+__device__ __forceinline__ void store_matrices(SharedAddress row, const std::uint32_t* from, bool transposed) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0;"
       " @p stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"

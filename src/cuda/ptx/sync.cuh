@@ -28,11 +28,25 @@ class Barrier {
     }
   }
 
+  /// For bytes that other blocks send.
+  __device__ __forceinline__ void wait_across_cluster(std::uint32_t parity) {
+    while (
+        !::cuda::ptx::mbarrier_try_wait_parity(::cuda::ptx::sem_acquire, ::cuda::ptx::scope_cluster, &state_, parity)) {
+    }
+  }
+
   [[nodiscard]] __device__ __forceinline__ SharedAddress address() const { return shared_address(this); }
 
  private:
   std::uint64_t state_;
 };
+
+/// Writes to another block, and counts the bytes at a barrier there. Both addresses come from in_block.
+__device__ __forceinline__ void send_vector(SharedAddress to, uint4 v, SharedAddress barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier)
+               : "memory");
+}
 
 /// Makes initialised barriers visible to TMA and to the cluster.
 __device__ __forceinline__ void fence_barrier_init() {

@@ -28,8 +28,8 @@ __device__ __forceinline__ std::uint32_t accumulator() {
 }
 
 template <int Index>
-__device__ __forceinline__ void clear_accumulator() {
-  asm volatile("mov.b32 sum%0, 0;" ::"n"(Index));
+__device__ __forceinline__ void set_accumulator(std::uint32_t bits) {
+  asm volatile("mov.b32 sum%0, %1;" ::"n"(Index), "r"(bits));
 }
 
 template <int To, int From>
@@ -118,8 +118,7 @@ struct Spelled<Part, std::index_sequence<I...>> {
 
 }  // namespace detail
 
-/// Accumulators First.. become A B, plus themselves if `accumulate`. fp32 means TF32. Accumulator i of a warp is at
-/// row lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+/// Accumulators First.. become A B, plus themselves if `accumulate`. fp32 means TF32.
 template <Type Element, bool TransposeB, int N, int First, int Selector>
 __device__ __forceinline__ void sparse_wgmma(std::uint64_t a, std::uint64_t b, std::uint32_t metadata,
                                              bool accumulate) {
@@ -140,8 +139,5 @@ __device__ __forceinline__ void sparse_wgmma(const std::uint32_t (&a)[4], std::u
       "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(metadata), "r"(static_cast<int>(accumulate)),
       "C"(detail::Spelled<detail::Head<Element, N, First>>::text), "n"(Selector));
 }
-
-/// Has a value computed here and once: not after a wgmma's fence, nor again in each turn of a loop.
-__device__ __forceinline__ void settle(std::uint32_t& operand) { asm volatile("" : "+r"(operand)); }
 
 }  // namespace spmul::ptx

@@ -37,7 +37,8 @@ bool can_run_mma(const Config& config, const Problem& problem, const Hardware& h
     return false;
   return config.split == 1 ||
          (is_between(config.split, 2, Card::max_cluster) && hardware.resident_clusters.at(config.split) > 0 &&
-          config.split <= ceil_div(problem.slices, tile->depth()));
+          config.split <= ceil_div(problem.slices, tile->depth()) &&
+          shared_bytes_of(config, problem.format) <= hardware.shared_bytes_per_block);
 }
 
 /// Collects the configurations that can run a problem and are not plainly wasteful.

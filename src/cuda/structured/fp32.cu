@@ -3,8 +3,8 @@
 // A lane owns a feature and looks its inputs up in shared memory, where x lies with its tokens contiguous. The lanes of
 // a warp then read at most four addresses at a time, which the hardware broadcasts.
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/structured/epilogue.cuh"
 #include "cuda/structured/launch.cuh"
+#include "cuda/structured/staged_epilogue.cuh"
 
 namespace spmul::cuda {
 namespace {
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(threads, 2) fp32_kernel(const __grid_constant_
     parts[warp * staged.words + staged.word(lane, token)] = __float_as_uint(sums[token]);
   }
   __syncthreads();
-  finish_local_tile<Tile.features, Tile.tokens, Tile.warps>(job, terms.from(0, 0), origin, team, parts);
+  finish_staged<Tile.features, Tile.tokens, Tile.warps>(job, terms.view(), origin, team, parts);
 }
 
 }  // namespace

@@ -11,6 +11,21 @@
 
 namespace spmul::cuda {
 
+/// A warp's sums, as WarpSums takes them.
+template <HopperTile Tile>
+struct Accumulators {
+  static constexpr int rows = Tile.bands(), row_step = metadata::band_rows, tokens = Tile.tokens;
+
+  template <int Index>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t get() const {
+    return ptx::accumulator<Index>();
+  }
+  template <int Index>
+  __device__ __forceinline__ void set(std::uint32_t bits) {
+    ptx::set_accumulator<Index>(bits);
+  }
+};
+
 template <HopperTile Tile>
 class Consumer {
  public:
@@ -25,8 +40,6 @@ class Consumer {
     const int half = Tile.features == metadata::band_rows ? metadata::band_words : metadata::half_words;
     metadata_offset_ = 4 * (word / metadata::half_words * half + word % metadata::half_words);
   }
-
-  [[nodiscard]] __device__ __forceinline__ int first_feature() const { return first_band_ * metadata::band_rows; }
 
   /// Leaves the sums over the next `stages` stages in the accumulators. There must be at least one.
   __device__ __forceinline__ void multiply(int stages) {
@@ -77,7 +90,7 @@ class Consumer {
   /// Hopper's fp8 accumulator keeps about 14 bits, so each stage sums from zero and is then added in fp32.
   template <Type Element>
   __device__ __forceinline__ void run_promoted(int stages) {
-    unrolled<Tile.accumulators()>([](auto i) { ptx::clear_accumulator<i>(); });
+    unrolled<Tile.accumulators()>([](auto i) { ptx::set_accumulator<i>(0); });
 #pragma unroll 1
     for (; stages > 0; --stages) {
       unrolled<Tile.handovers()>([&](auto handover) {

@@ -81,19 +81,26 @@ CUtensorMap map_records(const PackedView& weight, HopperTile tile) {
                    0);
 }
 
+/// Each half of L2 keeps its own copy of what its multiprocessors read, and other data must pass through too.
+bool x_stays_in_l2(const Product& product, const Card& card) {
+  return product.tokens() * product.x.cols <= card.l2_bytes / 3 / size_of(product.x.type);
+}
+
 }  // namespace
 
-HopperJob::HopperJob(const Product& product, const Config& chosen, HopperTile tile, int blocks_at_once)
+HopperJob::HopperJob(const Product& product, const Config& chosen, HopperTile tile, const Card& card,
+                     int blocks_at_once)
     : job(product),
-      schedule(product, chosen, blocks_at_once),
+      schedule(product, chosen, blocks_at_once, x_stays_in_l2(product, card)),
       config(chosen),
-      split(ceil_div(slices_of(product.weight), tile.depth), chosen.split),
+      split(ceil_div(slices_of(product.weight), tile.depth), chosen.split, tile.warps()),
       weight_pitch(tile.weight_pitch(Format::of(product.weight))),
       weight_bytes(tile.weight_bytes(Format::of(product.weight))),
       tokens_contiguous_in_x(!tma_can_address(product.x)),
-      weight_is_streamed(schedule.steps() * chosen.cluster_size() <= blocks_at_once ||
-                         (product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens &&
-                          product.weight.batches == product.batches())) {
+      weight_is_streamed(
+          schedule.steps() * chosen.cluster_size() <= blocks_at_once ||
+          ((product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens || x_stays_in_l2(product, card)) &&
+           product.weight.batches == product.batches())) {
   if (tile.is_quantized) {
     metadata = map_records(product.weight, tile);
   } else {

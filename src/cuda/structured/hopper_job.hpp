@@ -36,8 +36,9 @@ struct HopperJob {
   bool tokens_contiguous_in_x;
   bool weight_is_streamed;  ///< Nothing reads it again, once the blocks that run together have.
   int slots = 0;            ///< The wide kernel's, for each warpgroup; 0 if it does not store through TMA.
+  int inbox_offset = 0;     ///< The narrow kernel's, from its first stage.
 
-  HopperJob(const Product& product, const Config& chosen, HopperTile tile, int blocks_at_once);
+  HopperJob(const Product& product, const Config& chosen, HopperTile tile, const Card& card, int blocks_at_once);
 
   /// Lets the wide kernel store through TMA.
   void map_output(int slot_count);

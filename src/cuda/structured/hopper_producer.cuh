@@ -4,6 +4,7 @@
 // not change along k is worked out before the loop.
 #pragma once
 
+#include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/structured/hopper_ring.cuh"
 
@@ -14,15 +15,19 @@ class Producer {
  public:
   __device__ __forceinline__ Producer(const HopperJob& launch, ClusterPlace place) : launch_(launch), place_(place) {}
 
-  /// Starts the weight's first stage on its way into L2, which is safe before the previous kernel has ended. More would
-  /// only take bandwidth from that kernel.
-  __device__ __forceinline__ void prefetch(Origin origin, int first) const {
-    const Corners at(launch_, place_, origin, first);
-    if constexpr (!Tile.is_quantized) ptx::prefetch_box(launch_.values, at.values);
-    ptx::prefetch_box(launch_.metadata, at.metadata);
+  /// Starts the weight on its way into L2, which is safe before the previous kernel has ended. TMA works in order, so
+  /// more than memory can deliver between the two kernels would hold up this one's x.
+  __device__ __forceinline__ void prefetch(Origin origin, int first, int end) const {
+    Corners at(launch_, place_, origin, first);
+#pragma unroll 1
+    for (int count = end - first < 8 ? 1 : 2; count > 0; --count, at.advance()) {
+      if constexpr (!Tile.is_quantized) ptx::prefetch_box(launch_.values, at.values);
+      ptx::prefetch_box(launch_.metadata, at.metadata);
+    }
     if (const CUtensorMap* map = x_map(origin.token); map != nullptr) ptx::prefetch_map(*map);
   }
 
+  /// Waits for the previous kernel, as late as it can.
   __device__ __forceinline__ void load(Origin origin, int first, int end) {
     const Corners at(launch_, place_, origin, first);
     const bool shares_values = !Tile.is_quantized && launch_.config.cluster_tokens > 1;
@@ -43,6 +48,10 @@ class Producer {
   }
 
  private:
+  /// The next kernel's blocks then start, and prefetch, just as this one's last loads leave memory idle. In the wide
+  /// kernel they must wait for its shared memory anyway.
+  static constexpr int stages_before_next_kernel = 3;
+
   /// Where this block's boxes for a stage start. Blocks that share an operand divide its rows.
   struct Corners {
     ptx::Corner values, x;
@@ -128,8 +137,10 @@ class Producer {
       }
     };
 
+    ptx::wait_for_previous_kernel();
 #pragma unroll 1
     for (; count > 0; --count, at.advance(), cursor_.advance(launch_.config.stages)) {
+      if (count <= stages_before_next_kernel) ptx::let_next_kernel_start();
       constexpr bool waits_for_weight = Tile.handovers() > 1 && !Tile.has_spare_weight();
       cursor_.empty(0).wait(cursor_.lap() ^ 1);
       cursor_.full(0).arrive_expecting(launch_.weight_bytes + x_bytes);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/ptx/sync.cuh"
-#include "cuda/structured/epilogue.cuh"
 #include "cuda/structured/hopper_job.hpp"
+#include "cuda/structured/terms.cuh"
 
 namespace spmul::cuda {
 
@@ -33,7 +33,8 @@ struct ClusterPlace {
 template <HopperTile Tile>
 struct alignas(1024) SharedHeader {
   ptx::Barrier full[HopperTile::most_stages], empty[HopperTile::most_stages];
-  ptx::Barrier terms_full, terms_empty;
+  ptx::Barrier terms_full, terms_empty;         ///< The wide kernel's.
+  ptx::Barrier received[WarpGrid::most_warps];  ///< The narrow kernel's.
   Terms<Tile.features, Tile.tokens> terms;
 
   /// One warp calls this. A stage is free once every consumer warp that its loads reach has let go of it.

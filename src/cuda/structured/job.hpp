@@ -15,6 +15,7 @@ struct Traits {
   bool has_element_terms = false;  ///< C, or a bias for each element.
   /// Whole aligned quads of 16-bit elements, with no term for each: the usual case, which has a short epilogue.
   bool is_plain = false;
+  bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
 
   explicit Traits(const Product& product) {
@@ -27,6 +28,7 @@ struct Traits {
     has_token_terms = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
     has_element_terms = e.c.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride != 0);
     is_plain = size_of(out.type) == 2 && out_takes_quads && lines.cols % 4 == 0 && !has_element_terms;
+    sums_are_integers = product.weight.type == Type::int8;
     promotes = is_fp8(product.weight.type) && !product.fast;
   }
 };

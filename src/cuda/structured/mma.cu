@@ -5,11 +5,20 @@
 // them.
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/structured/exchange.cuh"
 #include "cuda/structured/launch.cuh"
 #include "cuda/structured/mma_warp.cuh"
+#include "cuda/structured/occupancy.hpp"
+#include "cuda/structured/warp_writer.cuh"
 
 namespace spmul::cuda {
 namespace {
+
+template <MmaTile Tile>
+struct alignas(128) MmaHeader {
+  ptx::Barrier received[WarpGrid::most_warps];
+  Terms<Tile.features, Tile.tokens> terms;
+};
 
 /// The first turns only load. `Bits` is as wide as an element of x.
 template <class Bits, MmaTile Tile, class Multiply>
@@ -23,6 +32,7 @@ __device__ __forceinline__ void run_ring(ptx::SharedAddress ring, int stage_byte
     __syncthreads();
     loader.template load_next<Bits>(stage);
     stage = stage == last ? ring : stage + stage_bytes;
+    if (k_stages - turn <= Tile.stages + 2) ptx::let_next_kernel_start();  // As the last loads start.
     if (turn >= 0) multiply(stage);
   }
 }
@@ -32,9 +42,10 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
     mma_kernel(const __grid_constant__ Job job, const Schedule schedule, const __grid_constant__ Split split) {
   constexpr MmaTile Tile = mma_tiles[Index];
   extern __shared__ __align__(128) std::byte mma_shared[];
-  auto& terms = *reinterpret_cast<Terms<Tile.features, Tile.tokens>*>(mma_shared);
-  auto* sums = reinterpret_cast<std::uint32_t*>(mma_shared + Tile.header_bytes());
-  const ptx::SharedAddress ring = ptx::shared_address(sums);
+  static_assert(sizeof(MmaHeader<Tile>) == Tile.header_bytes());
+  auto& header = *reinterpret_cast<MmaHeader<Tile>*>(mma_shared);
+  auto* stages = reinterpret_cast<std::uint32_t*>(&header + 1);
+  const ptx::SharedAddress ring = ptx::shared_address(stages);
 
   const int part = ptx::rank_in_cluster(), thread = threadIdx.x;
   const Origin origin = schedule.origin(ptx::cluster_index());
@@ -42,10 +53,13 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   const int stage_bytes = Tile.stage_bytes(Format::of(job.weight));
   MmaLoader<Tile> loader(job, origin, first, end);
 
-  ptx::let_next_kernel_start();
   loader.prefetch();
+  if constexpr (ptx::has_clusters) {
+    if (thread < WarpGrid::most_warps) header.received[thread].init(1);
+    ptx::fence_barrier_init();
+  }
   ptx::wait_for_previous_kernel();
-  if (job.has_terms) terms.load(job, origin, {thread, MmaTile::threads});
+  if (job.has_terms) header.terms.load(job, origin, {thread, MmaTile::threads});
 
   WarpProduct<Tile> product;
   if constexpr (Tile.is_quantized) {
@@ -61,17 +75,15 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
     });
   }
 
-  __syncthreads();  // The sums overwrite stages that other warps may still be reading.
-  product.stage_sums(job, sums);
-  ptx::sync_cluster(split.parts);
-  finish_tile<Tile.features, Tile.tokens, Card::max_cluster>(
-      job, terms.from(0, 0), origin, {part * MmaTile::threads + thread, split.parts * MmaTile::threads},
-      split.parts * Tile.k_warps(), [&](unsigned share, int word) {
-        return ptx::load_from_block(
-            share / Tile.k_warps(),
-            ring + 4 * (share % Tile.k_warps() * StagedTile<Tile.features, Tile.tokens>::words + word));
-      });
-  if (split.parts > 1) ptx::meet_cluster();  // The others may still be reading this block's sums.
+  const int warp = ptx::warp_index();
+  const Exchange<Tile.warps()> exchange(split, {part, 1}, warp, ring, header.received);
+  const WarpWriter<Tile.warps()> writer(job, origin, warp);
+  const WarpSums sums(product);
+  __syncthreads();  // Letters overwrite stages that other warps, and then other blocks, may still be reading.
+  if (split.parts > 1) ptx::meet_cluster();
+  exchange.add_up(sums, job.sums_are_integers);
+  if (!job.is_plain) return writer.write_generally(sums, header.terms.view(), exchange.is_owner(), split, part, stages);
+  if (exchange.is_owner()) writer.write_plainly(sums, header.terms.view());
 }
 
 }  // namespace
@@ -80,9 +92,9 @@ void launch_mma(Queue queue, const Product& product, const Config& config, const
   visit_tile<mma_tiles>(config, product.weight, [&]<std::size_t Index>() {
     constexpr MmaTile tile = mma_tiles[Index];
     const Schedule schedule(product, config, 2 * hardware.multiprocessors);
-    const Split split(ceil_div(slices_of(product.weight), tile.depth()), config.split);
-    const Grid grid{schedule.steps() * config.split, MmaTile::threads, tile.shared_bytes(Format::of(product.weight)),
-                    config.split};
+    const Split split(ceil_div(slices_of(product.weight), tile.depth()), config.split, tile.warps());
+    const Grid grid{schedule.steps() * config.split, MmaTile::threads,
+                    occupancy_of(config, Problem::of(product, Kernel::mma), hardware).shared_bytes, config.split};
     launch_overlapped<mma_kernel<Index>>(queue, hardware, grid, Job(product), schedule, split);
   });
 }

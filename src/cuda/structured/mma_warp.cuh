@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
-#include "cuda/structured/epilogue.cuh"
 #include "cuda/structured/mma_loader.cuh"
 #include "cuda/structured/record_share.cuh"
 #include "cuda/structured/unroll.cuh"
@@ -11,9 +10,22 @@ namespace spmul::cuda {
 
 template <MmaTile Tile>
 class WarpProduct {
-  static constexpr int rows = Tile.feature_fragments(), cols = Tile.token_fragments();
+  static constexpr WarpGrid warps = Tile.warps();
+  static constexpr int cols = warps.patch_tokens() / 8;
 
  public:
+  // The sums, as WarpSums takes them.
+  static constexpr int row_step = 16, rows = warps.patch_features() / row_step, tokens = warps.patch_tokens();
+
+  template <int Index>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t get() const {
+    return sums_[Index / 4 / cols][Index / 4 % cols][Index % 4];
+  }
+  template <int Index>
+  __device__ __forceinline__ void set(std::uint32_t bits) {
+    sums_[Index / 4 / cols][Index / 4 % cols][Index % 4] = bits;
+  }
+
   template <Type Element>
   __device__ __forceinline__ void add_slice(ptx::SharedAddress stage) {
     if constexpr (is_fp8(Element)) {
@@ -41,15 +53,6 @@ class WarpProduct {
           ptx::sparse_mma<Element, step % 2>(sums_[row][col], a, b, share.word(step));
         }
       });
-    }
-  }
-
-  __device__ __forceinline__ void stage_sums(const Job& job, std::uint32_t* parts) const {
-    const StagedTile<Tile.features, Tile.tokens> staged(job);
-#pragma unroll
-    for (int i = 0; i < rows * cols; ++i) {
-      staged.store_fragment(parts + slice_ * staged.words, feature_ + i / cols * 16, token_ + i % cols * 8,
-                            sums_[i / cols][i % cols]);
     }
   }
 
@@ -136,9 +139,8 @@ class WarpProduct {
   }
 
   unsigned lane_ = threadIdx.x % 32, warp_ = threadIdx.x / 32;
-  unsigned feature_ = warp_ % Tile.feature_warps * (16 * rows);
-  unsigned token_ = warp_ / Tile.feature_warps % Tile.token_warps * (8 * cols);
-  unsigned slice_ = warp_ / Tile.feature_warps / Tile.token_warps;
+  unsigned feature_ = Tile.warps().row_of(warp_) * (row_step * rows), token_ = Tile.warps().column_of(warp_) * tokens;
+  unsigned slice_ = Tile.warps().share_of(warp_);
   std::uint32_t sums_[rows][cols][4]{};
 };
 

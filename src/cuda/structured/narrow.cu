@@ -6,73 +6,86 @@
 //   consumer warpgroups   multiply, then run the epilogue
 //   one more warp         fills the ring through TMA
 #include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/structured/exchange.cuh"
 #include "cuda/structured/hopper_consumer.cuh"
 #include "cuda/structured/hopper_producer.cuh"
 #include "cuda/structured/launch.cuh"
+#include "cuda/structured/occupancy.hpp"
+#include "cuda/structured/warp_writer.cuh"
 
 namespace spmul::cuda {
 namespace {
 
-constexpr int threads_of(HopperTile tile) { return 128 * tile.consumers() + 32; }
+constexpr int threads_of(HopperTile tile) { return 32 * (tile.warps().size() + 1); }
+
+/// The cluster then meets once more, before anything is sent.
+__device__ __forceinline__ bool inbox_reuses_stages(const HopperJob& launch) {
+  return launch.config.split > 1 && launch.inbox_offset == 0;
+}
 
 template <HopperTile Tile>
-__device__ __forceinline__ void stage_sums(const Job& job, int first_feature) {
-  const StagedTile<Tile.features, Tile.tokens> staged(job);
-  unrolled<Tile.accumulators() / 4>([&](auto fragment) {
-    constexpr int band = fragment / (Tile.tokens / 8), token = fragment % (Tile.tokens / 8) * 8, i = 4 * fragment;
-    const std::uint32_t sums[] = {ptx::accumulator<i>(), ptx::accumulator<i + 1>(), ptx::accumulator<i + 2>(),
-                                  ptx::accumulator<i + 3>()};
-    staged.store_fragment(shared_header<Tile>().stages(), first_feature + band * metadata::band_rows, token, sums);
-  });
+__device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace place, Origin origin) {
+  const bool has_peers = launch.cluster_tiles() > 1;
+  Producer<Tile> producer(launch, place);
+  if (has_peers) ptx::wait_for_cluster();
+  if (ptx::elect_one()) producer.load(origin, launch.split.starts[place.part], launch.split.starts[place.part + 1]);
+  __syncwarp();
+  if (!has_peers && launch.config.split > 1) ptx::wait_for_cluster();
+  if (inbox_reuses_stages(launch)) ptx::meet_cluster();
+  if (has_peers && ptx::elect_one()) producer.wait_for_peers();
+}
+
+template <HopperTile Tile>
+__device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace place, Origin origin, int warp) {
+  static_assert(Tile.bands() == 1);
+  constexpr int threads = 32 * Tile.warps().size();
+  SharedHeader<Tile>& shared = shared_header<Tile>();
+  const Job& job = launch.job;
+  Consumer<Tile> consumer(launch, place, warp);
+  const Exchange<Tile.warps()> exchange(launch.split, {place.part, launch.cluster_tiles()}, warp,
+                                        ptx::shared_address(shared.stages()) + launch.inbox_offset, shared.received);
+  const WarpWriter<Tile.warps()> writer(job, origin, warp);
+  if (launch.config.cluster_size() > 1) ptx::wait_for_cluster();
+  ptx::wait_for_previous_kernel();
+  if (job.has_terms) {
+    shared.terms.load(job, origin, {static_cast<int>(threadIdx.x), threads});
+    ptx::sync_threads<threads>(1);
+  }
+  consumer.multiply(launch.split.starts[place.part + 1] - launch.split.starts[place.part]);
+
+  Accumulators<Tile> accumulators;
+  const WarpSums sums(accumulators);
+  if (inbox_reuses_stages(launch)) ptx::meet_cluster();
+  exchange.add_up(sums, job.sums_are_integers);
+  if (!job.is_plain) {
+    return writer.write_generally(sums, shared.terms.view(), exchange.is_owner(), launch.split, place.part,
+                                  shared.stages());
+  }
+  if (exchange.is_owner()) writer.write_plainly(sums, shared.terms.view());
 }
 
 template <std::size_t Index>
 __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[Index].blocks_by_registers())
     narrow_kernel(const __grid_constant__ HopperJob launch) {
   constexpr HopperTile Tile = narrow_tiles[Index];
-  constexpr int consumer_threads = 128 * Tile.consumers();
   ptx::declare_accumulators<Consumer<Tile>::registers>();
 
   SharedHeader<Tile>& shared = shared_header<Tile>();
-  const Job& job = launch.job;
   const ClusterPlace place(launch);
   const Origin origin = place.origin<Tile>(launch, place.cluster);
-  const int split = launch.config.split;
-  const int first = launch.split.starts[place.part], end = launch.split.starts[place.part + 1];
   const int warp = ptx::warp_index();
-  const bool is_producer = warp == consumer_threads / 32;
-
-  ptx::let_next_kernel_start();
-  if (warp == 0) shared.init_ring(launch);
-  if (is_producer && ptx::elect_one()) {
-    Producer<Tile>(launch, place).prefetch(origin, first);
+  if (warp == 0) {
+    if (threadIdx.x < Tile.warps().size()) shared.received[threadIdx.x].init(1);
+    shared.init_ring(launch);
   }
-  if (launch.cluster_tiles() > 1) ptx::meet_cluster();
+  if (warp == Tile.warps().size() && ptx::elect_one()) {
+    Producer<Tile>(launch, place)
+        .prefetch(origin, launch.split.starts[place.part], launch.split.starts[place.part + 1]);
+  }
+  // Each warp waits only when it is about to need another block's barriers.
+  if (launch.config.cluster_size() > 1) ptx::arrive_in_cluster();
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-
-  if (is_producer) {
-    if (ptx::elect_one()) Producer<Tile>(launch, place).load(origin, first, end);
-    __syncwarp();
-  } else {
-    if (job.has_terms) shared.terms.load(job, origin, {static_cast<int>(threadIdx.x), consumer_threads});
-    Consumer<Tile> consumer(launch, place, warp);
-    consumer.multiply(end - first);
-    ptx::sync_threads<consumer_threads>(1);  // The sums overwrite stages that other warps may still be reading.
-    stage_sums<Tile>(job, consumer.first_feature() + warp % 4 * 16);
-  }
-
-  ptx::sync_cluster(launch.config.cluster_size());
-  if (!is_producer) {
-    const Team team{place.part * consumer_threads + static_cast<int>(threadIdx.x), split * consumer_threads};
-    const int first_rank = place.feature + place.token * launch.config.cluster_features;
-    finish_tile<Tile.features, Tile.tokens, Card::max_cluster>(
-        job, shared.terms.from(0, 0), origin, team, split, [&](int part, int word) {
-          return ptx::load_from_block(first_rank + part * launch.cluster_tiles(),
-                                      ptx::shared_address(shared.stages() + word));
-        });
-  }
-  if (split > 1) ptx::meet_cluster();  // The others may still be reading this block's sums.
+  warp == Tile.warps().size() ? produce<Tile>(launch, place, origin) : consume<Tile>(launch, place, origin, warp);
 }
 
 }  // namespace
@@ -80,10 +93,18 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[
 void launch_narrow(Queue queue, const Product& product, const Config& config, const Hardware& hardware) {
   visit_tile<narrow_tiles>(config, product.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = narrow_tiles[Index];
-    const HopperJob launch(product, config, tile, hardware.multiprocessors);
+    HopperJob launch(product, config, tile, hardware, hardware.multiprocessors);
+    const Occupancy occupancy = occupancy_of(config, Problem::of(product, Kernel::narrow), hardware);
+    int shared_bytes = shared_bytes_of(config, Format::of(product.weight));
+    // An inbox of its own spares the cluster a meeting, which is worth less than a resident block.
+    if (const int inbox = tile.warps().inbox_bytes(config.split);
+        hardware.blocks_that_fit(shared_bytes + inbox) >= occupancy.resident) {
+      launch.inbox_offset = shared_bytes - tile.header_bytes();
+      shared_bytes += inbox;
+    }
     const int cluster = config.cluster_size();
-    const Grid grid{launch.schedule.steps() * cluster, threads_of(tile),
-                    narrow_shared_bytes(tile, Format::of(product.weight), config.stages), cluster};
+    const Grid grid{launch.schedule.steps() * cluster, threads_of(tile), std::max(shared_bytes, occupancy.shared_bytes),
+                    cluster};
     launch_overlapped<narrow_kernel<Index>>(queue, hardware, grid, launch);
   });
 }

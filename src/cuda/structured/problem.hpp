@@ -22,6 +22,8 @@ struct Hardware : Card {
   [[nodiscard]] int blocks_that_fit(int shared_bytes) const {
     return shared_bytes_per_multiprocessor / (shared_bytes + 1024);
   }
+  /// A size at which this many do not fit.
+  [[nodiscard]] int bytes_too_many_for(int blocks) const { return shared_bytes_per_multiprocessor / blocks - 896; }
 };
 
 struct Problem {

@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "core/product.hpp"
 #include "cuda/card.hpp"
+#include "cuda/structured/tiles.hpp"
 
 namespace spmul::cuda {
 
@@ -39,8 +40,9 @@ class Divisor {
 /// the steps in flight form a compact patch whose operands stay in L2.
 class Schedule {
  public:
-  /// `blocks_at_once` is how many tiles the card works on together.
-  Schedule(const Product& product, const Config& config, int blocks_at_once)
+  /// `blocks_at_once` is how many tiles the card works on together. If all of x stays in L2, a group is one step wide,
+  /// so that the tiles that share a weight run side by side and it is read once.
+  Schedule(const Product& product, const Config& config, int blocks_at_once, bool x_stays_in_l2 = false)
       : step_features_(config.tile_features * config.cluster_features),
         step_tokens_(config.tile_tokens * config.cluster_tokens) {
     const std::int64_t feature_steps = ceil_div(product.features(), step_features_);
@@ -52,7 +54,7 @@ class Schedule {
     // The patch reads least when it takes as many bytes of weight as of x, and a feature has 9/16 of a token's.
     const double best_features = std::sqrt(16.0 / 9 * blocks_at_once * config.tile_features * config.tile_tokens);
     const auto groups = std::max<std::int64_t>(std::lround(static_cast<double>(product.features()) / best_features), 1);
-    group_width_ = ceil_div(feature_steps, groups);
+    group_width_ = x_stays_in_l2 ? 1 : ceil_div(feature_steps, groups);
     full_groups_ = feature_steps / group_width_;
     by_batch_ = Divisor(feature_steps * token_steps);
     by_group_ = Divisor(group_width_ * token_steps);
@@ -80,13 +82,17 @@ class Schedule {
   int steps_ = 0;
 };
 
-/// How the blocks of a cluster share the stages along k.
+/// How the blocks of a cluster share a tile's stages along k, and then the adding up of its rows of warps.
 struct Split {
   int parts;
   std::array<int, Card::max_cluster + 1> starts{};  ///< The first stage of each part, and the last one's end.
+  int owned_rows;
+  std::array<std::uint8_t, WarpGrid::most_warps> owners{};
 
-  Split(std::int64_t k_stages, int part_count) : parts(part_count) {
+  Split(std::int64_t k_stages, int part_count, WarpGrid warps)
+      : parts(part_count), owned_rows(warps.owned_rows(parts)) {
     for (int part = 0; part <= parts; ++part) starts.at(part) = static_cast<int>(k_stages * part / parts);
+    for (int row = 0; row < warps.along_features; ++row) owners.at(row) = row / owned_rows;
   }
 };
 

@@ -49,6 +49,38 @@ constexpr int staged_sum_bytes(int features, int tokens) {
 /// A scale and a bias for each feature and each token.
 constexpr int term_bytes(int features, int tokens) { return 8 * (features + tokens); }
 
+/// How warps divide a tile: into rows along the features, columns along the tokens, and shares of k.
+struct WarpGrid {
+  static constexpr int most_warps = 8;
+
+  int features, tokens;
+  int along_features, along_tokens = 1, along_k = 1;
+
+  [[nodiscard]] constexpr int size() const { return along_features * along_tokens * along_k; }
+  [[nodiscard]] constexpr int row_of(unsigned warp) const { return static_cast<int>(warp % along_features); }
+  [[nodiscard]] constexpr int column_of(unsigned warp) const {
+    return static_cast<int>(warp / along_features % along_tokens);
+  }
+  [[nodiscard]] constexpr int share_of(unsigned warp) const {
+    return static_cast<int>(warp / along_features / along_tokens % along_k);
+  }
+
+  /// A warp's patch of the tile.
+  [[nodiscard]] constexpr int patch_features() const { return features / along_features; }
+  [[nodiscard]] constexpr int patch_tokens() const { return tokens / along_tokens; }
+  [[nodiscard]] constexpr int sum_bytes() const { return 4 * patch_features() * patch_tokens(); }
+
+  /// When `split` blocks share k, each adds up some of the rows, and needs room for the sums that it is sent.
+  [[nodiscard]] constexpr int owned_rows(int split) const { return ceil_div(along_features, split); }
+  [[nodiscard]] constexpr int inbox_bytes(int split) const {
+    return owned_rows(split) * along_tokens * (split * along_k - 1) * sum_bytes();
+  }
+  /// What the end of a tile needs. It can reuse the stages.
+  [[nodiscard]] constexpr int finishing_bytes(int split) const {
+    return std::max(inbox_bytes(split), staged_sum_bytes(features, tokens));
+  }
+};
+
 struct HopperTile {
   static constexpr int most_stages = 16;
 
@@ -61,6 +93,8 @@ struct HopperTile {
   [[nodiscard]] constexpr int consumers() const { return features == 64 ? 1 : 2; }
   [[nodiscard]] constexpr int bands() const { return features / 64 / consumers(); }
   [[nodiscard]] constexpr int accumulators() const { return bands() * tokens / 2; }
+  /// The narrow kernel's, whose warpgroups have one band each.
+  [[nodiscard]] constexpr WarpGrid warps() const { return {features, tokens, 4 * consumers()}; }
 
   /// Few stages of a large tile fit, so their slices are handed over one at a time, each with its own barriers.
   [[nodiscard]] constexpr int handovers() const { return !is_quantized && accumulators() > 64 ? depth : 1; }
@@ -96,7 +130,7 @@ struct HopperTile {
 
   /// The barriers and the epilogue's terms, which precede the stages.
   [[nodiscard]] constexpr int header_bytes() const {
-    return round_up(16 * (most_stages + 1) + term_bytes(features, tokens), 1024);
+    return round_up(8 * (2 * most_stages + 2 + WarpGrid::most_warps) + term_bytes(features, tokens), 1024);
   }
   [[nodiscard]] constexpr int pipeline_bytes(Format format, int stages) const {
     return header_bytes() + stages * x_bytes() + weight_buffers(stages) * weight_pitch(format);
@@ -111,7 +145,6 @@ inline constexpr std::array narrow_tiles{
     HopperTile{128, 64, 2},
     HopperTile{128, 128, 2},
     HopperTile{128, 256, 2},
-    HopperTile{256, 64, 2},
     // For quantized weights.
     HopperTile{64, 8, 4, true},
     HopperTile{64, 16, 4, true},
@@ -135,10 +168,9 @@ inline constexpr std::array wide_tiles{
     HopperTile{256, 128, 2, true},
 };
 
-/// The narrow kernel's sums reuse its stages.
-constexpr int narrow_shared_bytes(HopperTile tile, Format format, int stages) {
-  return std::max(tile.pipeline_bytes(format, stages),
-                  tile.header_bytes() + staged_sum_bytes(tile.features, tile.tokens));
+constexpr int narrow_shared_bytes(HopperTile tile, Format format, const Config& config) {
+  return std::max(tile.pipeline_bytes(format, config.stages),
+                  tile.header_bytes() + tile.warps().finishing_bytes(config.split));
 }
 
 /// The wide kernel's results leave a warpgroup in chunks, each through a slot of the shared memory that the stages
@@ -167,13 +199,9 @@ struct MmaTile {
   [[nodiscard]] constexpr int k_warps() const { return threads / 32 / feature_warps / token_warps; }
   /// Slices in a stage: one for each of those warps, or a record's.
   [[nodiscard]] constexpr int depth() const { return k_warps() * (is_quantized ? slices_per_record : 1); }
-  /// A warp's share, in instructions of 16 features by 8 tokens.
-  [[nodiscard]] constexpr int feature_fragments() const { return features / feature_warps / 16; }
-  [[nodiscard]] constexpr int token_fragments() const { return tokens / token_warps / 8; }
+  [[nodiscard]] constexpr WarpGrid warps() const { return {features, tokens, feature_warps, token_warps, k_warps()}; }
 
-  [[nodiscard]] constexpr int blocks_by_registers() const {
-    return feature_fragments() * token_fragments() <= 4 ? 3 : 2;
-  }
+  [[nodiscard]] constexpr int blocks_by_registers() const { return warps().sum_bytes() <= 2048 ? 3 : 2; }
 
   [[nodiscard]] constexpr int x_pitch() const { return depth() * slice_bytes; }
   [[nodiscard]] constexpr int value_pitch() const { return depth() * slice_value_bytes; }
@@ -184,13 +212,15 @@ struct MmaTile {
   [[nodiscard]] constexpr int stage_bytes(Format format) const {
     return metadata_start() + format.metadata_bytes(features, depth());
   }
-  [[nodiscard]] constexpr int header_bytes() const { return round_up(term_bytes(features, tokens), 128); }
-  [[nodiscard]] constexpr int shared_bytes(Format format) const {
-    return header_bytes() + std::max(stages * stage_bytes(format), k_warps() * staged_sum_bytes(features, tokens));
+  [[nodiscard]] constexpr int header_bytes() const {
+    return round_up(8 * WarpGrid::most_warps + term_bytes(features, tokens), 128);
+  }
+  [[nodiscard]] constexpr int shared_bytes(Format format, int split) const {
+    return header_bytes() + std::max(stages * stage_bytes(format), warps().finishing_bytes(split));
   }
 };
 
-/// Each fits the 99 KB that a block can have on the smallest cards.
+/// Unsplit, each fits the 99 KB that a block can have on the smallest cards.
 inline constexpr std::array mma_tiles{
     MmaTile{32, 16, 2, 1, 4},
     MmaTile{32, 32, 2, 1, 3},
@@ -236,11 +266,11 @@ constexpr const Tile* find_tile(const std::array<Tile, Count>& tiles, const Conf
 /// The least that a block needs. The configuration names a tile.
 constexpr int shared_bytes_of(const Config& config, Format format) {
   switch (config.family) {
-    case Family::narrow: return narrow_shared_bytes(*find_tile(narrow_tiles, config, format), format, config.stages);
+    case Family::narrow: return narrow_shared_bytes(*find_tile(narrow_tiles, config, format), format, config);
     case Family::wide:
       return find_tile(wide_tiles, config, format)->pipeline_bytes(format, config.stages) +
              2 * chunk::fewest_slots * chunk::slot_bytes;
-    case Family::mma: return find_tile(mma_tiles, config, format)->shared_bytes(format);
+    case Family::mma: return find_tile(mma_tiles, config, format)->shared_bytes(format, config.split);
     default: return find_tile(fp32_tiles, config, format)->shared_bytes();
   }
 }

@@ -30,8 +30,7 @@ __device__ __forceinline__ void for_each_tile(const HopperJob& launch, ClusterPl
 template <HopperTile Tile>
 __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace place) {
   Producer<Tile> producer(launch, place);
-  producer.prefetch(place.origin<Tile>(launch, place.cluster), 0);
-  ptx::wait_for_previous_kernel();
+  producer.prefetch(place.origin<Tile>(launch, place.cluster), 0, launch.split.starts[1]);
   for_each_tile(launch, place, [&](int step, std::uint32_t) {
     producer.load(place.origin<Tile>(launch, step), 0, launch.split.starts[1]);
   });
@@ -76,7 +75,6 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
   const ClusterPlace place(launch);
   const int warp = ptx::warp_index();
 
-  ptx::let_next_kernel_start();
   if (warp == 0) {
     if (threadIdx.x == 0) {
       shared.terms_full.init(term_threads);
@@ -105,7 +103,7 @@ void launch_once(Queue queue, const Product& product, const Config& config, cons
     constexpr HopperTile tile = wide_tiles[Index];
     const int cluster = config.cluster_features * config.cluster_tokens;
     const int resident = hardware.resident_clusters.at(cluster);
-    HopperJob launch(product, config, tile, resident * cluster);
+    HopperJob launch(product, config, tile, hardware, resident * cluster);
     if (can_store_through_tma(product)) {
       launch.map_output(wide_slots(tile, Format::of(product.weight), config.stages, hardware.shared_bytes_per_block));
     }

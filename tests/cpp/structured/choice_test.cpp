@@ -113,7 +113,7 @@ TEST(Schedule, VisitsEachTileOnce) {
                         random.pick({1, 2, 4}), random.pick({1, 2})};
     const int features = config.tile_features * config.cluster_features,
               tokens = config.tile_tokens * config.cluster_tokens;
-    const Schedule schedule(product, config, random.between(1, 200));
+    const Schedule schedule(product, config, random.between(1, 200), i % 4 == 0);
     std::set<std::array<int, 3>> seen;
     for (int step = 0; step < schedule.steps(); ++step) {
       const Origin at = schedule.origin(step);

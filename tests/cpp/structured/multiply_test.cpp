@@ -120,6 +120,35 @@ TEST_F(GpuMultiply, EveryPlanIsExactOnQuantizedWeights) {
   }
 }
 
+class GpuEpilogues : public GpuTest, public testing::WithParamInterface<std::tuple<int, int>> {};
+
+// Which warp adds up and writes an element depends on the tile and the split, and how it does on the epilogue.
+TEST_P(GpuEpilogues, EveryPlanIsRight) {
+  const auto [bits, tokens] = GetParam();
+  Recipe recipe = plain(bits == 8 ? Type::int8 : Type::bf16, 200, tokens, 2304);
+  recipe.bits = bits == 4 ? 4 : 0;
+  recipe.group_size = bits == 4 ? 128 : 0;
+  const auto check = [&] {
+    Trial trial(gpu(), recipe, 11);
+    expect_every_plan_right(trial);
+  };
+  recipe.activation.kind = Activation::relu;
+  check();
+  recipe.out_layout = Layout::padded_cols;
+  recipe.token_scale = recipe.feature_scale = true;
+  recipe.activation.kind = Activation::leaky_relu;
+  recipe.activation.slope = 0.5;
+  check();
+  recipe.beta = 2;
+  check();
+  recipe.out_layout = Layout::padded_rows;
+  recipe.out_type = bits == 8 ? Type::int32 : Type::fp32;
+  check();
+}
+
+INSTANTIATE_TEST_SUITE_P(WeightBitsAndTokens, GpuEpilogues,
+                         testing::Combine(testing::Values(4, 8, 16), testing::Values(20, 136)));
+
 TEST_F(GpuMultiply, PersistentBlocksTakeManyTiles) {
   for (const Type out_type : {Type::bf16, Type::fp32}) {
     Recipe recipe = plain(Type::bf16, 264, 136, 136);
