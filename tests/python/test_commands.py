@@ -62,7 +62,7 @@ def test_demo_without_pytorch_names_the_extra(checkpoint):
 
 
 def test_bench_gives_a_table_json_and_a_plot(command, tmp_path, device):
-    files = "--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"
+    files = "--out", tmp_path / "out.json", "--plot", tmp_path / "out.png"
     suites = "decode", "eager", "decode8", "compress", "sweep"
     status, out, _ = command("bench", *suites, *QUICK, "--tokens", 3, "--tokens", 32, "--device", device, *files)
     rows = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -111,7 +111,7 @@ def test_doctor_tries_each_device(command, device):
         (["bench", "everything"], "'decode'"),
         (["bench", "--layer", "4096"], "OUTxIN"),
         (["bench", "--plot", "plot.gif"], "'.png'"),
-        (["bench", "--json", "nowhere/out.json"], "cannot write"),
+        (["bench", "--out", "nowhere/out.json"], "cannot write"),
         (["tune", "8x8", "--dtype", "fp64"], "fp64"),
         (["tune", "999999999x999999999", "--device", "cpu"], "allocate"),
     ],
@@ -126,7 +126,7 @@ def test_a_mistake_gets_one_line(command, tmp_path, monkeypatch, arguments, mess
 def test_ctrl_c_stops_a_command_and_keeps_what_it_measured(tmp_path):
     arguments = "compress", "decode", "--layer", "64x64", "--seconds", "0.02", *["--tokens", "1"] * 1000
     with subprocess.Popen(
-        [sys.executable, "-um", "spmul", "bench", *arguments, "--device", "cpu", "--json", tmp_path / "out.json"],
+        [sys.executable, "-um", "spmul", "bench", *arguments, "--device", "cpu", "--out", tmp_path / "out.json"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

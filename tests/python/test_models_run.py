@@ -183,5 +183,5 @@ def test_ctrl_c_says_how_to_resume(command, data, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("spmul.models._pipeline._round", interrupt)
-    status, _, notes = command("prune", data / "llama", "--out", tmp_path, "--method", "magnitude")
+    status, _, notes = command("prune", data / "llama", "-o", tmp_path, "--method", "magnitude")
     assert status == 130 and "same command" in notes

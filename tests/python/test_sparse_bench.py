@@ -16,7 +16,7 @@ def small_matrices(monkeypatch):
 
 
 def test_each_suite_races_its_rivals(command, device, tmp_path):
-    assert command("bench", *SUITES, "--seconds", 0.001, "--device", device, "--json", tmp_path / "b.json")[0] == 0
+    assert command("bench", *SUITES, "--seconds", 0.001, "--device", device, "-o", tmp_path / "b.json")[0] == 0
     rivals = {row["suite"]: set(row["speedups"]) for row in json.loads((tmp_path / "b.json").read_text())["results"]}
     peers = {"PyTorch", "SciPy"} if device == "cpu" else {"PyTorch"}
     assert [rivals[suite] for suite in SUITES] == [peers, peers, peers, {"spmul fp32"}, {"a later call", *peers}]

@@ -15,6 +15,7 @@ from spmul._bench.suite import OURS, SUITES, Case, Options
 from spmul._errors import choose
 from spmul._extras import require
 from spmul.cli._options import (
+    OUT_FLAGS,
     DeviceChoice,
     DeviceOption,
     check_plot,
@@ -72,13 +73,13 @@ def bench(
     device: DeviceOption = DeviceChoice.auto,
     cusparselt: Annotated[bool, typer.Option(help="Race cuSPARSELt too, where PyTorch has it.")] = True,
     seconds: Annotated[float, typer.Option(min=0.001, max=60, help="How long to time each entrant in a case.")] = 0.1,
-    json: Annotated[Path | None, typer.Option(help="Write the results to this file.")] = None,
+    out: Annotated[Path | None, typer.Option(*OUT_FLAGS, help="Write the results to this JSON file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the speed-ups in this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Check spmul's results, then race it against dense PyTorch and cuSPARSELt."""
     chosen = {name: choose("the suite", name, SUITES) for name in suites or ()}
     layers, types = parse_layers(layer), [type_of(name, "--dtype") for name in dtype or ()]
-    require_writable(json)
+    require_writable(out)
     check_plot(plot)
     require("torch", "spmul bench").manual_seed(0)
 
@@ -94,8 +95,8 @@ def bench(
                     measured.append(_run(name, case))
             results.print(_table(name, [row for row in measured if row.suite == name]))
     finally:
-        if json is not None and measured:  # An interrupted run keeps what it measured.
-            report.write_json(json, machine, measured)
+        if out is not None and measured:  # An interrupted run keeps what it measured.
+            report.write_json(out, machine, measured)
     if plot is not None:
         from spmul._bench.plot import write_plot
 

@@ -14,7 +14,7 @@ import typer
 
 from spmul._extras import require
 from spmul.cli import _evaluation
-from spmul.cli._options import DeviceChoice, DeviceOption, check_plot, choose_device
+from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, check_plot, choose_device
 from spmul.cli._terminal import messages, note, progress, results, size_text
 
 Model = Annotated[str, typer.Argument(help="A folder, or the name of a model on Hugging Face.")]
@@ -42,7 +42,7 @@ def _resumable() -> Iterator[None]:
 
 def prune(
     model: Model,
-    out: Annotated[Path, typer.Option(help="A new folder; or an interrupted run's, to resume it.")],
+    out: Annotated[Path, typer.Option(*OUT_FLAGS, help="A new folder; or an interrupted run's, to resume it.")],
     method: Annotated[str, typer.Option(help="refine, sparsegpt, wanda or magnitude.")] = "refine",
     text: Annotated[str | None, typer.Option(help=f"Calibration text: {_TEXT} By default the model writes it.")] = None,
     images: Images = None,

@@ -12,7 +12,7 @@ from spmul._errors import ArgumentError
 from spmul._files import check_name, read_matrix, write_matrix
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._matmul import matmul
-from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, require_writable
+from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device, require_writable
 from spmul.cli._terminal import results
 
 
@@ -30,14 +30,14 @@ def _on_gpu(matrix: Any) -> Any:
 def multiply(
     a: Annotated[Path, typer.Argument(help="The left factor: .mtx, .mtx.gz, .npz or .npy.")],
     b: Annotated[Path, typer.Argument(help="The right factor.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The product's file; its ending picks the format.")],
+    out: Annotated[Path, typer.Option(*OUT_FLAGS, help="The product's file; its ending picks the format.")],
     transpose_a: Annotated[bool, typer.Option("--transpose-a", help="Use the transpose of A.")] = False,
     transpose_b: Annotated[bool, typer.Option("--transpose-b", help="Use the transpose of B.")] = False,
     device: DeviceOption = DeviceChoice.cpu,
 ) -> None:
     """Multiply two matrix files. The product is sparse if both are."""
-    require_writable(output)
-    check_name(output)
+    require_writable(out)
+    check_name(out)
     is_on_gpu = choose_device(device) == "cuda"
     left = read_matrix(a)
     right = left if a == b else read_matrix(b)
@@ -56,8 +56,8 @@ def multiply(
     product = matmul(_on_gpu(left), _on_gpu(right)) if is_on_gpu else matmul(left, right)
     product = product.cpu() if is_on_gpu and not isinstance(product, SparseMatrix) else product
     seconds = time.perf_counter() - begin
-    write_matrix(output, product)
+    write_matrix(out, product)
     contents = f"{product.nnz:,} entries" if isinstance(product, SparseMatrix) else "dense"
     element = str(product.dtype).removeprefix("torch.")
-    text = f"{output}: {_shape(product)}, {element}, {contents}, computed in {seconds * 1000:.1f} ms"
+    text = f"{out}: {_shape(product)}, {element}, {contents}, computed in {seconds * 1000:.1f} ms"
     results.print(text, markup=False, soft_wrap=True)

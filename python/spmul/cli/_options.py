@@ -21,6 +21,8 @@ class DeviceChoice(str, enum.Enum):
     cuda = "cuda"
 
 
+OUT_FLAGS = "--out", "-o"
+
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to run; auto takes a GPU if one can be used.")]
 
 

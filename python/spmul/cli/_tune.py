@@ -13,6 +13,7 @@ import spmul
 from spmul._arrays import Array, Type, type_of
 from spmul._atomic import replacing
 from spmul.cli._options import (
+    OUT_FLAGS,
     DeviceChoice,
     DeviceOption,
     choose_device,
@@ -53,11 +54,11 @@ def tune(
     pattern: Annotated[str, typer.Option(help="2:4, or 1:2 for TF32.")] = "2:4",
     fast: Annotated[bool, typer.Option("--fast", help="Permit TF32 and fp8's short accumulator.")] = False,
     device: DeviceOption = DeviceChoice.auto,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write the plans to this JSON file.")] = None,
+    out: Annotated[Path | None, typer.Option(*OUT_FLAGS, help="Write the plans to this JSON file.")] = None,
 ) -> None:
     """Time every kernel configuration for some layers, and save the fastest as plans."""
     shapes, element = parse_layers(layers), type_of(dtype, "--dtype")
-    require_writable(output)
+    require_writable(out)
     where = choose_device(device)
     if where == "cpu":
         note("The CPU has one plan for each product, so there is nothing to time.")
@@ -74,8 +75,8 @@ def tune(
                 plans.append({"shape": shape, "tokens": count, "dtype": element.name, "plan": plan.to_json()})
                 gains += filter(None, [_gain(plan)])
     finally:
-        if output is not None and plans:  # An interrupted run keeps the plans that it found.
-            with replacing(output) as file:
+        if out is not None and plans:  # An interrupted run keeps the plans that it found.
+            with replacing(out) as file:
                 file.write(json.dumps(plans, indent=2).encode() + b"\n")
     results.print(rows)
     if gains:
