@@ -46,9 +46,9 @@ def npy(array, **options):
     return file.getvalue()
 
 
-def npz(**members):
+def npz(compression=zipfile.ZIP_STORED, /, **members):
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w", compression) as archive:
         for name, member in members.items():
             archive.writestr(f"{name}.npy", member if isinstance(member, bytes) else npy(np.asarray(member)))
     return file.getvalue()
@@ -186,6 +186,8 @@ BAD_NUMPY_FILES = {
     "type is <U1": npy(np.array(["a"])),
     r"damaged \.npy header": npy(np.zeros(2))[:20],
     "damaged or cut short": npz(**CSR)[:-30],
+    "damaged or cut short: 'utf-8'": npz(é=[1]).replace("é".encode(), b"\xff\xff"),
+    "damaged or cut short: Corrupt": npz(zipfile.ZIP_LZMA, a=[1]).replace(b"\x80\0\0", b"\x80\0\xff", 1),
     "found a, b": npz(a=[1], b=[2]),
     "lacks the array 'row'": npz(**CSR | {"format": "coo"}),
     "'indices' holds float64": npz(**CSR | {"indices": [0.5, 1]}),

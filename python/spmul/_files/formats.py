@@ -5,6 +5,7 @@ import codecs
 import errno
 import gzip
 import io
+import lzma
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -16,13 +17,23 @@ from spmul._atomic import replacing
 from spmul._errors import ArgumentError, FormatError
 from spmul._files import market, numpy_files, smtx
 
+_UNPACKING_ERRORS = (
+    EOFError,
+    OSError,
+    NotImplementedError,
+    UnicodeDecodeError,  # From the name of an archive's member.
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
 
 def read(path: Path) -> Any:
     """A SciPy sparse array or a NumPy array."""
     with path.open("rb") as file:
         try:
             return _read_stream(file, is_smtx=".smtx" in path.name.lower())
-        except (EOFError, OSError, zlib.error, zipfile.BadZipFile, NotImplementedError) as error:
+        except _UNPACKING_ERRORS as error:
             if getattr(error, "errno", None) not in (None, errno.EINVAL):  # EINVAL: an archive pointed outside itself.
                 raise
             raise FormatError(f"the compressed data is damaged or cut short: {error}") from None
