@@ -17,14 +17,24 @@ struct Part {
 template <WarpGrid Warps>
 class Exchange {
   static constexpr int fragment_bytes = 32 * sizeof(uint4), letter_bytes = Warps.sum_bytes();
+  static constexpr int patches = Warps.along_features * Warps.along_tokens;
 
  public:
-  /// `barriers` has one for each warp, initialised for one arrival.
+  /// One warp calls this, and the cluster then meets. There is a barrier for each patch.
+  __device__ __forceinline__ static void init(const Split& split, ptx::Barrier* barriers) {
+    if constexpr (ptx::has_clusters) {
+      if (split.parts == 1 || !ptx::elect_one()) return;
+#pragma unroll
+      for (int patch = 0; patch < patches; ++patch) barriers[patch].init(1);
+      ptx::fence_barrier_init();
+    }
+  }
+
   __device__ __forceinline__ Exchange(const Split& split, Part part, int warp, ptx::SharedAddress inbox,
                                       ptx::Barrier* barriers)
       : crosses_blocks_(ptx::has_clusters && split.parts > 1),
         letters_(split.parts * Warps.along_k - 1),
-        received_(barriers[warp % (Warps.along_features * Warps.along_tokens)]) {
+        received_(barriers[warp % patches]) {
     const int row = Warps.row_of(warp), owner = split.owners[row];
     const int patch = (row - owner * split.owned_rows) * Warps.along_tokens + Warps.column_of(warp);
     const int from = part.index * Warps.along_k + Warps.share_of(warp), to = owner * Warps.along_k;

@@ -37,10 +37,11 @@ struct alignas(1024) SharedHeader {
   ptx::Barrier received[WarpGrid::most_warps];  ///< The narrow kernel's.
   Terms<Tile.features, Tile.tokens> terms;
 
-  /// One warp calls this. A stage is free once every consumer warp that its loads reach has let go of it.
+  /// One thread calls this. A stage is free once every consumer warp that its loads reach has let go of it.
   __device__ __forceinline__ void init_ring(const HopperJob& launch) {
     static_assert(sizeof(SharedHeader) == Tile.header_bytes());
-    if (const int stage = threadIdx.x % 32; stage < launch.config.stages * Tile.handovers()) {
+#pragma unroll 2
+    for (int stage = 0; stage < launch.config.stages * Tile.handovers(); ++stage) {
       full[stage].init(1);
       empty[stage].init(4 * Tile.consumers() * launch.cluster_tiles());
     }

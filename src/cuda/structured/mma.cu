@@ -54,10 +54,7 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   MmaLoader<Tile> loader(job, origin, first, end);
 
   loader.prefetch();
-  if constexpr (ptx::has_clusters) {
-    if (thread < WarpGrid::most_warps) header.received[thread].init(1);
-    ptx::fence_barrier_init();
-  }
+  if (ptx::warp_index() == 0) Exchange<Tile.warps()>::init(split, header.received);
   ptx::wait_for_previous_kernel();
   if (job.has_terms) header.terms.load(job, origin, {thread, MmaTile::threads});
 

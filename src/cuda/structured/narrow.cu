@@ -74,10 +74,8 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[
   const ClusterPlace place(launch);
   const Origin origin = place.origin<Tile>(launch, place.cluster);
   const int warp = ptx::warp_index();
-  if (warp == 0) {
-    if (threadIdx.x < Tile.warps().size()) shared.received[threadIdx.x].init(1);
-    shared.init_ring(launch);
-  }
+  if (warp == 0 && ptx::elect_one()) shared.init_ring(launch);
+  if (warp == 1) Exchange<Tile.warps()>::init(launch.split, shared.received);
   if (warp == Tile.warps().size() && ptx::elect_one()) {
     Producer<Tile>(launch, place)
         .prefetch(origin, launch.split.starts[place.part], launch.split.starts[place.part + 1]);

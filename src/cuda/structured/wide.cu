@@ -75,11 +75,9 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
   const ClusterPlace place(launch);
   const int warp = ptx::warp_index();
 
-  if (warp == 0) {
-    if (threadIdx.x == 0) {
-      shared.terms_full.init(term_threads);
-      shared.terms_empty.init(consumer_threads);
-    }
+  if (warp == 0 && ptx::elect_one()) {
+    shared.terms_full.init(term_threads);
+    shared.terms_empty.init(consumer_threads);
     shared.init_ring(launch);
   }
   if (launch.cluster_tiles() > 1) ptx::meet_cluster();
