@@ -1,6 +1,9 @@
 // Single instructions that CUDA C++ has no name for, or wraps in handling of subnormals that we do not need.
 #pragma once
 
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
 #include <cstdint>
 
 namespace spmul::ptx {
@@ -37,6 +40,23 @@ __device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool 
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(as_bf16) : "f"(low), "f"(high));
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(as_fp16) : "f"(low), "f"(high));
   return to_bf16 ? as_bf16 : as_fp16;
+}
+
+/// Two fp8 numbers as fp16, exactly. Before Ada, the toolkit converts in hundreds of instructions.
+template <__nv_fp8_interpretation_t Format>
+__device__ __forceinline__ std::uint32_t widen_pair(std::uint16_t pair) {
+#if __CUDA_ARCH__ >= 890
+  const __half2_raw wide = __nv_cvt_fp8x2_to_halfraw2(pair, Format);
+#else
+  const std::uint32_t high_bytes = __byte_perm(pair, 0, 0x1404);
+  if (Format == __NV_E5M2) return high_bytes;
+  // e4m3's exponent is a bit shorter, and its bias 8 lower. Only its NaN carries into fp16's spare bit.
+  const std::uint32_t magnitudes = (high_bytes & 0x7F007F00) >> 1, nans = (magnitudes + 0x00800080) & 0x40004000;
+  const std::uint32_t bits = (high_bytes & 0x80008000) | magnitudes | nans;
+  const __half2_raw wide = __hmul2_rn(
+      __half2_raw{static_cast<std::uint16_t>(bits), static_cast<std::uint16_t>(bits >> 16)}, __float2half2_rn(256));
+#endif
+  return wide.x | std::uint32_t{wide.y} << 16;
 }
 
 /// An 8x8 matrix of 16-bit elements, of which lane 4i + j holds columns 2j and 2j + 1 of row i.

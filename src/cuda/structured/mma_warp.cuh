@@ -110,7 +110,7 @@ class WarpProduct {
   __device__ __forceinline__ void add_widened_slice(ptx::SharedAddress stage) {
     const int quad = lane_ / 4, quad_lane = lane_ % 4;
     const auto load_pair = [](ptx::SharedAddress address) {
-      return bit_cast<std::uint32_t>(__nv_cvt_fp8x2_to_halfraw2(ptx::load_shared_half(address), Format));
+      return ptx::widen_pair<Format>(ptx::load_shared_half(address));
     };
 #pragma unroll 1
     for (int quarter = 0; quarter < 4; ++quarter) {

@@ -1,4 +1,6 @@
 // Products against their dense definition, on each device, by each kernel and plan.
+#include <numeric>
+
 #include "core/group_rules.hpp"
 #include "structured/trial.hpp"
 
@@ -222,6 +224,30 @@ TEST_P(EachDevice, Int8SumsAreExactBeyondFloats) {
     out.for_each([&](auto, auto row, auto col) {
       ASSERT_EQ(out.view_of(result).at<std::int32_t>(0, row, col), k / 2 * 16384 + 2 * col + 1);
     });
+  }
+}
+
+TEST_P(EachDevice, EveryFiniteFp8NumberAndNanAreReadExactly) {
+  for (const Type type : {Type::fp8_e4m3, Type::fp8_e5m2}) {
+    std::array<std::uint8_t, 256> codes{};
+    std::iota(codes.begin(), codes.end(), 0);
+    const View numbers{codes.data(), type, 1, 256, 1, 0, 1, 1};
+    Matrix weight(GetParam(), type, {2, 64}), x(GetParam(), type, {256, 64}), out(GetParam(), Type::fp32, {256, 2});
+    // Each feature picks one half of a pair.
+    weight.fill([](auto, auto row, auto col) { return col == 5 * row ? 1 : 0; });
+    const PackedWeight packed = PackedWeight::of(weight);
+    for (const int feature : {0, 1}) {
+      x.fill([&](auto, auto row, auto col) { return col == 5 * feature ? numbers.load<float>(0, row, 0) : 0; });
+      for (const Kernel kernel : every_kernel) {
+        linear(x.dense(), packed.packed(), out.upload().dense(), {.kernel = kernel});
+        const Bytes bytes = out.device_bytes();
+        for (int code = 0; code < 256; ++code) {
+          const auto wanted = x.view_of(x.host_bytes()).load<float>(0, code, 5 * feature);  // Filling saturates.
+          const auto found = out.view_of(bytes).load<float>(0, code, feature);
+          ASSERT_TRUE(std::isnan(wanted) ? std::isnan(found) : found == wanted) << type << ' ' << code << ": " << found;
+        }
+      }
+    }
   }
 }
 
