@@ -106,7 +106,12 @@ int count_resident_clusters(int size, const Card& card) {
                                   .attrs = &cluster,
                                   .numAttrs = 1};
   int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, mma_kernel<0>, &config), "counting the GPU's clusters");
+  const cudaError_t result = cudaOccupancyMaxActiveClusters(&clusters, mma_kernel<0>, &config);
+  if (result == cudaErrorInvalidClusterSize) {  // A small card, or a slice of one, may not take the largest.
+    cudaGetLastError();
+    return 0;
+  }
+  check(result, "counting the GPU's clusters");
   return clusters;
 }
 
