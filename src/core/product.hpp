@@ -40,7 +40,7 @@ enum class Family : std::int32_t { cpu, narrow, wide, mma, fp32 };
 struct Config {
   Family family = Family::cpu;
   std::int32_t tile_features = 0, tile_tokens = 0;
-  std::int32_t split = 1;  ///< How many blocks or warps share a tile's k.
+  std::int32_t split = 1;  ///< How many blocks share a tile's k.
   std::int32_t stages = 0;
   /// A cluster's tiles along each axis, which fetch what they have in common once.
   std::int32_t cluster_features = 1, cluster_tokens = 1;

@@ -1,4 +1,4 @@
-// Clusters of blocks. Before Hopper, every block is a cluster of one.
+// Clusters of blocks. Before Hopper, every block is a cluster of one, which never needs to meet.
 #pragma once
 
 #include <cuda/ptx>
@@ -35,7 +35,7 @@ __device__ __forceinline__ int cluster_index() { return static_cast<int>(blockId
 __device__ __forceinline__ int cluster_count() { return static_cast<int>(gridDim.x); }
 __device__ __forceinline__ SharedAddress in_block(int /*rank*/, SharedAddress address) { return address; }
 __device__ __forceinline__ void arrive_in_cluster() {}
-__device__ __forceinline__ void wait_for_cluster() { __syncthreads(); }
+__device__ __forceinline__ void wait_for_cluster() {}
 
 #endif
 

@@ -1,4 +1,4 @@
-// Hopper's barriers and warp roles.
+// Barriers and warp roles. All but sync_threads and warp_index need Hopper or later.
 #pragma once
 
 #include <cuda/ptx>

@@ -12,45 +12,45 @@ namespace {
 // Fitted to rank configurations on an H100, so a rate also stands for whatever goes with it. Times are in nanoseconds,
 // and what scales with the card is relative to its properties.
 namespace rate {
-constexpr double memory_efficiency = 1.24;
-constexpr double uneven_memory = 0.761;   // What memory loses, of the share of the card that runs out of blocks early.
-constexpr double l2_bytes = 58.8;         // A nanosecond, for each multiprocessor of the card,
-constexpr double steady_l2_bytes = 78.1;  // and when the blocks are persistent.
-constexpr double load_latency = 489;
-constexpr double held_stages = 0.911;       // Of a ring, which are being read and not filled.
-constexpr double early_slice = 0.447;       // What handing slices over singly gives back.
-constexpr double spare_weight = 0.928;      // And a spare buffer for the weight.
-constexpr double ragged_turn = 1.46;        // What a last turn with few blocks costs, of the part that it leaves empty.
-constexpr double power_share = 0.0962;      // At the power limit, what the card's mean time on its pipes stretches by,
-constexpr double power_l2_byte = 0.000879;  // and what a byte from L2 adds to it.
+constexpr double memory_efficiency = 1.28;  // Above 1, as soft_max adds to it.
+constexpr double uneven_memory = 0.633;   // What memory loses, of the share of the card that runs out of blocks early.
+constexpr double l2_bytes = 61.4;         // A nanosecond, for each multiprocessor of the card,
+constexpr double steady_l2_bytes = 73.2;  // and when the blocks are persistent.
+constexpr double load_latency = 528;
+constexpr double held_stages = 0.886;       // Of a ring, which are being read and not filled.
+constexpr double early_slice = 0.351;       // What handing slices over singly gives back.
+constexpr double spare_weight = 0.683;      // And a spare buffer for the weight.
+constexpr double ragged_turn = 1.42;        // What a last turn with few blocks costs, of the part that it leaves empty.
+constexpr double power_share = 0.0825;      // At the power limit, what the card's mean time on its pipes stretches by,
+constexpr double power_l2_byte = 0.000807;  // and what a byte from L2 adds to it.
 
-constexpr double wgmma_token = 0.262;     // An instruction's time for each token,
-constexpr double wgmma_start = 10;        // and for reading A.
-constexpr double unpacked_token = 0.339;  // The same for a quantized weight,
-constexpr double wgmma_unpack = 24.8;     // whose unpacking overlaps it.
-constexpr double fill_byte = 0.00125;     // What arriving data takes from the instructions' shared memory bandwidth.
-constexpr double stage_turn = 110;        // From one stage's last instruction to the next's first.
-constexpr double record_turn = 100;
+constexpr double wgmma_token = 0.265;     // An instruction's time for each token,
+constexpr double wgmma_start = 9.89;      // and for reading A.
+constexpr double unpacked_token = 0.351;  // The same for a quantized weight,
+constexpr double wgmma_unpack = 24.2;     // whose unpacking overlaps it.
+constexpr double fill_byte = 0.00173;     // What arriving data takes from the instructions' shared memory bandwidth.
+constexpr double stage_turn = 98.8;       // From one stage's last instruction to the next's first.
+constexpr double record_turn = 114;
 constexpr double promotion = 0.9;  // For each accumulator and stage.
 
-constexpr double mma_fragment = 2.66;  // An instruction's share of a multiprocessor's time.
+constexpr double mma_fragment = 2.64;  // An instruction's share of a multiprocessor's time.
 constexpr double mma_unpack = 2.45;
-constexpr double mma_byte = 0.000182;
-constexpr double mma_turn = 141;
+constexpr double mma_byte = 0.000126;
+constexpr double mma_turn = 145;
 
-constexpr double launch = 1070;
-constexpr double mma_launch = 924;
-constexpr double late_start = 193;  // When there is no room to start beside the previous kernel.
-constexpr double pile_up = 851;     // When blocks could leave a whole multiprocessor's places empty.
-constexpr double flood = 591;  // Some blocks fall behind, by this for each 100 KB that a multiprocessor has in flight.
-constexpr double block_start = 3290;
-constexpr double second_turn = 511;  // Waiting blocks keep the next kernel from starting early.
-constexpr double split_finish = 94.4;
-constexpr double inbox_byte = 0.0374;      // For each that a block receives from its cluster.
-constexpr double written_output = 0.0784;  // For each sum of a tile that leaves from registers,
+constexpr double launch = 1010;
+constexpr double mma_launch = 950;
+constexpr double late_start = 203;  // When there is no room to start beside the previous kernel.
+constexpr double pile_up = 874;     // When blocks could leave a whole multiprocessor's places empty.
+constexpr double flood = 1000;  // Some blocks fall behind, by this for each 100 KB that a multiprocessor has in flight.
+constexpr double block_start = 3190;
+constexpr double second_turn = 481;  // Waiting blocks keep the next kernel from starting early.
+constexpr double split_finish = 79.4;
+constexpr double inbox_byte = 0.0442;      // For each that a block receives from its cluster.
+constexpr double written_output = 0.0536;  // For each sum of a tile that leaves from registers,
 constexpr double staged_output = 0.241;    // and for each that a block stages and finishes.
-constexpr double chunked_output = 0.127;
-constexpr double slot_wait = 0.0162;  // For each sum that finds no free slot.
+constexpr double chunked_output = 0.0931;
+constexpr double slot_wait = 0.014;  // For each sum that finds no free slot.
 }  // namespace rate
 
 /// Resources that are nearly as scarce as the scarcest delay it too, and more so with a low power.

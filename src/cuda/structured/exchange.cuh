@@ -55,7 +55,8 @@ class Exchange {
 
   [[nodiscard]] __device__ __forceinline__ bool is_owner() const { return is_owner_; }
 
-  /// The inboxes are free. Afterwards an owner has the whole sums, added in a fixed order.
+  /// The inboxes are free: what was read there is in registers, so a meeting that orders no memory shows that.
+  /// Afterwards an owner has the whole sums, added in a fixed order.
   template <class Registers>
   __device__ __forceinline__ void add_up(WarpSums<Registers> sums, bool are_integers) const {
     if (letters_ == 0) return;

@@ -25,7 +25,7 @@ inline Occupancy occupancy_of(const Config& config, const Problem& problem, cons
   const int fitting = std::min(blocks_by_registers(config, problem.format), hardware.blocks_that_fit(needed));
   const std::int64_t blocks = problem.steps(config) * cluster;
 
-  // Clusters leave some multiprocessors idle, and fewer when their blocks can double up.
+  // Clusters leave some multiprocessors idle, and when their blocks can double up, no more than clusters of 3 do.
   int usable = cluster == 1 ? hardware.multiprocessors : hardware.resident_clusters.at(cluster) * cluster;
   if (fitting > 1 && blocks > usable) usable = std::max(usable, 3 * hardware.resident_clusters[3]);
   const std::int64_t busiest = ceil_div(blocks, usable);

@@ -28,7 +28,7 @@ struct TermsView {
   }
 };
 
-/// Fetched while the tile is being multiplied, so that the epilogue does not wait for memory.
+/// Fetched before the tile has been multiplied, so that the epilogue does not wait for memory.
 template <int Features, int Tokens>
 struct alignas(16) Terms {
   float2 scale_and_bias[Features + Tokens];

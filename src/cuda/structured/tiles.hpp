@@ -93,7 +93,7 @@ struct HopperTile {
   [[nodiscard]] constexpr int consumers() const { return features == 64 ? 1 : 2; }
   [[nodiscard]] constexpr int bands() const { return features / 64 / consumers(); }
   [[nodiscard]] constexpr int accumulators() const { return bands() * tokens / 2; }
-  /// The narrow kernel's, whose warpgroups have one band each.
+  /// The warps that multiply. A patch is one run of features only with one band, as in the narrow kernel.
   [[nodiscard]] constexpr WarpGrid warps() const { return {features, tokens, 4 * consumers()}; }
 
   /// Few stages of a large tile fit, so their slices are handed over one at a time, each with its own barriers.
@@ -143,6 +143,7 @@ inline constexpr std::array narrow_tiles{
     HopperTile{64, 64, 2},
     HopperTile{128, 32, 2},
     HopperTile{128, 64, 2},
+    HopperTile{128, 96, 2},
     HopperTile{128, 128, 2},
     HopperTile{128, 256, 2},
     // For quantized weights.
@@ -156,6 +157,7 @@ inline constexpr std::array narrow_tiles{
 
 inline constexpr std::array wide_tiles{
     HopperTile{128, 128, 2},
+    HopperTile{128, 160, 2},
     HopperTile{128, 192, 2},
     HopperTile{128, 256, 2},
     HopperTile{256, 96, 2},
@@ -174,7 +176,7 @@ constexpr int narrow_shared_bytes(HopperTile tile, Format format, const Config& 
 }
 
 /// The wide kernel's results leave a warpgroup in chunks, each through a slot of the shared memory that the stages
-/// leave.
+/// leave. The other kernels' epilogues step by as many tokens.
 namespace chunk {
 inline constexpr int features = 64, tokens = 32;
 inline constexpr int slot_bytes = features * tokens * 2;
