@@ -34,6 +34,13 @@ __device__ __forceinline__ float to_float(std::uint32_t bits, bool is_integer) {
   return __uint_as_float(bits);
 }
 
+/// To nearest even, in the low byte. It saturates, and NaN becomes 0.
+__device__ __forceinline__ std::uint32_t round_to_int8(float x) {
+  std::uint32_t bits;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
 /// Rounds two numbers to bf16 or fp16, with no branch.
 __device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool to_bf16) {
   std::uint32_t as_bf16, as_fp16;

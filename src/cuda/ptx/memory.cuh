@@ -47,11 +47,31 @@ __device__ __forceinline__ void store_shared_vector(SharedAddress address, uint4
                : "memory");
 }
 
-/// With no branch.
-__device__ __forceinline__ void store_global(void* to, uint2 words, bool condition) {
+// The compiler would put each of these behind a branch, and work out its whole address there.
+
+__device__ __forceinline__ void store_if(bool condition, void* to, uint2 words) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(to), "r"(words.x),
                "r"(words.y), "r"(int{condition})
                : "memory");
+}
+
+/// Stores the low `Bytes`.
+template <int Bytes>
+__device__ __forceinline__ void store_if(bool condition, void* to, std::uint32_t bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b%3 [%0], %1; }" ::"l"(to), "r"(bits),
+               "r"(int{condition}), "n"(8 * Bytes)
+               : "memory");
+}
+
+/// 0 unless the condition holds.
+template <int Bytes>
+__device__ __forceinline__ std::uint32_t load_if(bool condition, const void* from) {
+  std::uint32_t bits = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+               : "+r"(bits)
+               : "l"(from), "r"(int{condition}), "n"(8 * Bytes)
+               : "memory");
+  return bits;
 }
 
 /// Four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.

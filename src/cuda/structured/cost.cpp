@@ -47,8 +47,8 @@ constexpr double block_start = 3190;
 constexpr double second_turn = 481;  // Waiting blocks keep the next kernel from starting early.
 constexpr double split_finish = 79.4;
 constexpr double inbox_byte = 0.0442;      // For each that a block receives from its cluster.
-constexpr double written_output = 0.0536;  // For each sum of a tile that leaves from registers,
-constexpr double staged_output = 0.241;    // and for each that a block stages and finishes.
+constexpr double written_output = 0.0536;  // For each sum of a tile that is stored plainly,
+constexpr double general_output = 0.12;    // or that takes the general epilogue.
 constexpr double chunked_output = 0.0931;
 constexpr double slot_wait = 0.014;  // For each sum that finds no free slot.
 }  // namespace rate
@@ -129,7 +129,7 @@ class Model {
   }
 
   [[nodiscard]] double finish(WarpGrid warps) const {
-    const double output = problem_.stores_through_tma ? rate::written_output : rate::staged_output / config_.split;
+    const double output = problem_.stores_through_tma ? rate::written_output : rate::general_output;
     return output * sums() +
            (config_.split > 1 ? rate::split_finish + rate::inbox_byte * warps.inbox_bytes(config_.split) : 0);
   }

@@ -78,7 +78,7 @@ class Exchange {
   template <class Registers, class Store>
   __device__ __forceinline__ void send(WarpSums<Registers> sums, Store store) const {
     ptx::SharedAddress to = letter_;
-    sums.for_each_fragment([&](uint4 words, int, int) {
+    sums.for_each_fragment([&](uint4 words) {
       store(to, words);
       to += fragment_bytes;
     });

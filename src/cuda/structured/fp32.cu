@@ -3,8 +3,8 @@
 // A lane owns a feature and looks its inputs up in shared memory, where x lies with its tokens contiguous. The lanes of
 // a warp then read at most four addresses at a time, which the hardware broadcasts.
 #include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/structured/element_epilogue.cuh"
 #include "cuda/structured/launch.cuh"
-#include "cuda/structured/staged_epilogue.cuh"
 
 namespace spmul::cuda {
 namespace {
@@ -42,17 +42,44 @@ __device__ __forceinline__ void load_x(const View& x, Origin origin, int first_c
   }
 }
 
+/// A lane keeps its feature, and the warps take turns at the tokens.
+template <Fp32Tile Tile>
+struct TokenPlaces {
+  static constexpr int count = ceil_div(Tile.tokens, Tile.warps);
+  __device__ static constexpr int feature(int /*i*/) { return 0; }
+  __device__ static constexpr int token(int i) { return i * Tile.warps; }
+};
+
+/// Each warp has left its sums in its panel.
+template <Fp32Tile Tile>
+__device__ __forceinline__ void add_and_write(const Job& job, TermsView terms, Origin tile, const float* panels) {
+  using Places = TokenPlaces<Tile>;
+  const int feature = threadIdx.x % 32, token = threadIdx.x / 32;
+  std::uint32_t bits[Places::count];
+#pragma unroll
+  for (int i = 0; i < Places::count; ++i) {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < Tile.warps; ++warp) {
+      sum += panels[warp * Tile.block_cols * Tile.x_pitch() + (token + Places::token(i)) * Tile.features + feature];
+    }
+    bits[i] = __float_as_uint(sum);
+  }
+  ElementEpilogue<Places>(job, terms.from(feature, token), {tile.batch, tile.feature + feature, tile.token + token})
+      .finish(bits);
+}
+
 template <std::size_t Index>
 __global__ void __launch_bounds__(threads, 2) fp32_kernel(const __grid_constant__ Job job, const Schedule schedule) {
   constexpr Fp32Tile Tile = fp32_tiles[Index];
   extern __shared__ __align__(16) std::byte fp32_shared[];
   auto& terms = *reinterpret_cast<Terms<Tile.features, Tile.tokens>*>(fp32_shared);
-  auto* parts = reinterpret_cast<std::uint32_t*>(&terms + 1);
+  auto* panels = reinterpret_cast<float*>(&terms + 1);
 
   const Origin origin = schedule.origin(blockIdx.x);
   const Team team{static_cast<int>(threadIdx.x), threads};
   const int warp = team.rank / 32, lane = team.rank % 32;
-  float* panel = reinterpret_cast<float*>(parts) + warp * Tile.block_cols * Tile.x_pitch();
+  float* panel = panels + warp * Tile.block_cols * Tile.x_pitch();
 
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
@@ -81,14 +108,10 @@ __global__ void __launch_bounds__(threads, 2) fp32_kernel(const __grid_constant_
     __syncwarp();
   }
 
-  __syncthreads();
-  const StagedTile<Tile.features, Tile.tokens> staged(job);
 #pragma unroll
-  for (int token = 0; token < Tile.tokens; ++token) {
-    parts[warp * staged.words + staged.word(lane, token)] = __float_as_uint(sums[token]);
-  }
+  for (int token = 0; token < Tile.tokens; ++token) panel[token * Tile.features + lane] = sums[token];
   __syncthreads();
-  finish_staged<Tile.features, Tile.tokens, Tile.warps>(job, terms.view(), origin, team, parts);
+  if (warp < Tile.tokens) add_and_write<Tile>(job, terms.view(), origin, panels);
 }
 
 }  // namespace

@@ -48,9 +48,7 @@ struct alignas(1024) SharedHeader {
     ptx::fence_barrier_init();
   }
 
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t* stages() {
-    return reinterpret_cast<std::uint32_t*>(this + 1);
-  }
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress stages() const { return ptx::shared_address(this + 1); }
 };
 
 /// A kernel with no static shared memory gets its dynamic memory at a multiple of 1024 bytes, as the swizzle needs.
@@ -89,9 +87,7 @@ class Cursor {
   }
 
  private:
-  __device__ __forceinline__ static ptx::SharedAddress start() {
-    return ptx::shared_address(shared_header<Tile>().stages());
-  }
+  __device__ __forceinline__ static ptx::SharedAddress start() { return shared_header<Tile>().stages(); }
 
   int stage_ = 0, weight_buffer_ = 0;
   std::uint32_t lap_ = 0;

@@ -8,12 +8,11 @@ namespace spmul::cuda {
 /// How a product's operands lie and what its epilogue needs.
 struct Traits {
   bool tokens_contiguous_in_out = false;
-  /// The output's lines, along whichever axis is contiguous, start at multiples of 4 elements.
-  bool out_takes_quads = false;
-  bool has_terms = false;          ///< The epilogue is not trivial.
-  bool has_token_terms = false;    ///< A scale or a bias for each token.
-  bool has_element_terms = false;  ///< C, or a bias for each element.
-  /// Whole aligned quads of 16-bit elements, with no term for each: the usual case, which has a short epilogue.
+  bool out_takes_token_pairs = false;  ///< They are whole, and aligned to their size.
+  bool has_terms = false;              ///< The epilogue is not trivial.
+  bool has_token_terms = false;        ///< A scale or a bias for each token.
+  bool has_element_terms = false;      ///< C, or a bias for each element.
+  /// Lines of 16-bit elements in aligned fours, with no term for each: the usual case, which has a short epilogue.
   bool is_plain = false;
   bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
@@ -23,11 +22,12 @@ struct Traits {
     const View& out = product.out;
     tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
     const View lines = tokens_contiguous_in_out ? out.transposed() : out;
-    out_takes_quads = lines.has_aligned_rows(4 * size_of(out.type));
+    out_takes_token_pairs =
+        tokens_contiguous_in_out && lines.has_aligned_rows(2 * size_of(out.type)) && lines.cols % 2 == 0;
     has_terms = !e.is_trivial();
     has_token_terms = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
     has_element_terms = e.c.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride != 0);
-    is_plain = size_of(out.type) == 2 && out_takes_quads && lines.cols % 4 == 0 && !has_element_terms;
+    is_plain = size_of(out.type) == 2 && lines.has_aligned_rows(8) && lines.cols % 4 == 0 && !has_element_terms;
     sums_are_integers = product.weight.type == Type::int8;
     promotes = is_fp8(product.weight.type) && !product.fast;
   }

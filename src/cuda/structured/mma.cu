@@ -44,8 +44,7 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   extern __shared__ __align__(128) std::byte mma_shared[];
   static_assert(sizeof(MmaHeader<Tile>) == Tile.header_bytes());
   auto& header = *reinterpret_cast<MmaHeader<Tile>*>(mma_shared);
-  auto* stages = reinterpret_cast<std::uint32_t*>(&header + 1);
-  const ptx::SharedAddress ring = ptx::shared_address(stages);
+  const ptx::SharedAddress ring = ptx::shared_address(&header + 1);
 
   const int part = ptx::rank_in_cluster(), thread = threadIdx.x;
   const Origin origin = schedule.origin(ptx::cluster_index());
@@ -79,8 +78,7 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   __syncthreads();  // Letters overwrite stages that other warps, and then other blocks, may still be reading.
   if (split.parts > 1) ptx::meet_cluster();
   exchange.add_up(sums, job.sums_are_integers);
-  if (!job.is_plain) return writer.write_generally(sums, header.terms.view(), exchange.is_owner(), split, part, stages);
-  if (exchange.is_owner()) writer.write_plainly(sums, header.terms.view());
+  if (exchange.is_owner()) writer.write(sums, header.terms.view());
 }
 
 }  // namespace

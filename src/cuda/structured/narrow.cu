@@ -43,7 +43,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   const Job& job = launch.job;
   Consumer<Tile> consumer(launch, place, warp);
   const Exchange<Tile.warps()> exchange(launch.split, {place.part, launch.cluster_tiles()}, warp,
-                                        ptx::shared_address(shared.stages()) + launch.inbox_offset, shared.received);
+                                        shared.stages() + launch.inbox_offset, shared.received);
   const WarpWriter<Tile.warps()> writer(job, origin, warp);
   if (launch.config.cluster_size() > 1) ptx::wait_for_cluster();
   ptx::wait_for_previous_kernel();
@@ -57,11 +57,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   const WarpSums sums(accumulators);
   if (inbox_reuses_stages(launch)) ptx::meet_cluster();
   exchange.add_up(sums, job.sums_are_integers);
-  if (!job.is_plain) {
-    return writer.write_generally(sums, shared.terms.view(), exchange.is_owner(), launch.split, place.part,
-                                  shared.stages());
-  }
-  if (exchange.is_owner()) writer.write_plainly(sums, shared.terms.view());
+  if (exchange.is_owner()) writer.write(sums, shared.terms.view());
 }
 
 template <std::size_t Index>

@@ -41,11 +41,6 @@ struct Format {
   bool operator==(const Format&) const = default;
 };
 
-/// A tile of raw sums in shared memory, in either orientation, with 4 words of padding a line against bank conflicts.
-constexpr int staged_sum_bytes(int features, int tokens) {
-  return 4 * (features * tokens + 4 * std::max(features, tokens));
-}
-
 /// A scale and a bias for each feature and each token.
 constexpr int term_bytes(int features, int tokens) { return 8 * (features + tokens); }
 
@@ -74,10 +69,6 @@ struct WarpGrid {
   [[nodiscard]] constexpr int owned_rows(int split) const { return ceil_div(along_features, split); }
   [[nodiscard]] constexpr int inbox_bytes(int split) const {
     return owned_rows(split) * along_tokens * (split * along_k - 1) * sum_bytes();
-  }
-  /// What the end of a tile needs. It can reuse the stages.
-  [[nodiscard]] constexpr int finishing_bytes(int split) const {
-    return std::max(inbox_bytes(split), staged_sum_bytes(features, tokens));
   }
 };
 
@@ -170,9 +161,10 @@ inline constexpr std::array wide_tiles{
     HopperTile{256, 128, 2, true},
 };
 
+/// The inbox can reuse the stages.
 constexpr int narrow_shared_bytes(HopperTile tile, Format format, const Config& config) {
   return std::max(tile.pipeline_bytes(format, config.stages),
-                  tile.header_bytes() + tile.warps().finishing_bytes(config.split));
+                  tile.header_bytes() + tile.warps().inbox_bytes(config.split));
 }
 
 /// The wide kernel's results leave a warpgroup in chunks, each through a slot of the shared memory that the stages
@@ -181,7 +173,6 @@ namespace chunk {
 inline constexpr int features = 64, tokens = 32;
 inline constexpr int slot_bytes = features * tokens * 2;
 inline constexpr int fewest_slots = 3, most_slots = 7;
-static_assert(staged_sum_bytes(features, tokens) <= fewest_slots * slot_bytes);
 }  // namespace chunk
 
 constexpr int wide_slots(HopperTile tile, Format format, int stages, int shared_bytes) {
@@ -218,7 +209,7 @@ struct MmaTile {
     return round_up(8 * WarpGrid::most_warps + term_bytes(features, tokens), 128);
   }
   [[nodiscard]] constexpr int shared_bytes(Format format, int split) const {
-    return header_bytes() + std::max(stages * stage_bytes(format), warps().finishing_bytes(split));
+    return header_bytes() + std::max(stages * stage_bytes(format), warps().inbox_bytes(split));
   }
 };
 
@@ -247,8 +238,7 @@ struct Fp32Tile {
   /// In floats. Four rows in a row must start in different banks.
   [[nodiscard]] constexpr int x_pitch() const { return tokens == 4 ? 4 : tokens + 4; }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return term_bytes(features, tokens) +
-           warps * std::max(4 * block_cols * x_pitch(), staged_sum_bytes(features, tokens));
+    return term_bytes(features, tokens) + warps * 4 * block_cols * x_pitch();
   }
 };
 

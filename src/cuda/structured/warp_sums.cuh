@@ -1,11 +1,10 @@
-// A warp's accumulators, and the epilogue of a plain output, which never leaves them.
+// A warp's accumulators, and their way to the output.
 //
 // The tensor cores idle meanwhile, so every instruction counts. The cheap steps are passes over all the accumulators,
 // each behind one branch. Unrolling the activations too would overflow the instruction cache, so they share a loop.
 #pragma once
 
-#include "cuda/structured/activation.cuh"
-#include "cuda/structured/terms.cuh"
+#include "cuda/structured/element_epilogue.cuh"
 #include "cuda/structured/unroll.cuh"
 
 namespace spmul::cuda {
@@ -22,30 +21,18 @@ class WarpSums {
  public:
   /// A chunk is a few fragments of a row.
   static constexpr int chunk_tokens = std::min(Registers::tokens, chunk::tokens), chunk_registers = chunk_tokens / 2;
-  using Chunk = std::uint32_t[chunk_registers];
   /// A chunk's 16-bit elements, in the order of its registers.
   using Pairs = std::uint32_t[chunk_registers / 2];
 
   __device__ __forceinline__ explicit WarpSums(Registers& held) : held_(held) {}
 
-  /// Calls visit(sums, feature, token).
+  /// Calls visit(its four registers).
   template <class Visit>
   __device__ __forceinline__ void for_each_fragment(Visit visit) const {
     unrolled<registers / 4>([&](auto fragment) {
       constexpr int i = 4 * fragment;
-      visit(uint4{bits<i>(), bits<i + 1>(), bits<i + 2>(), bits<i + 3>()}, feature_of(i), token_of(i));
+      visit(uint4{bits<i>(), bits<i + 1>(), bits<i + 2>(), bits<i + 3>()});
     });
-  }
-
-  /// Likewise, from one loop.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_chunk(Visit visit) const {
-#pragma unroll 1
-    for (int first = 0; first < registers; first += chunk_registers) {
-      Chunk sums;
-      read_chunk<0, registers / chunk_registers>(first, sums);
-      visit(sums, feature_of(first), token_of(first));
-    }
   }
 
   /// load(fragment) gives its four terms.
@@ -60,9 +47,9 @@ class WarpSums {
     });
   }
 
-  /// Calls store(pairs, feature, token) for each chunk.
+  /// For a plain output. Calls store(pairs, feature, token) for each chunk.
   template <class Store>
-  __device__ __forceinline__ void finish(const Job& job, TermsView terms, Store store) const {
+  __device__ __forceinline__ void finish_plainly(const Job& job, TermsView terms, Store store) const {
     if (job.sums_are_integers) unrolled<registers>([&](auto i) { set<i>(static_cast<float>(get<i, std::int32_t>())); });
     if (job.has_terms) {
       job.has_token_terms ? apply_terms<true>(terms) : apply_terms<false>(terms);
@@ -73,8 +60,26 @@ class WarpSums {
     job.out.type == Type::bf16 ? store_all<true>(store) : store_all<false>(store);
   }
 
+  /// For any output. `first` is the warp's first element.
+  __device__ __forceinline__ void finish_generally(const Job& job, TermsView terms, Origin first) const {
+    const int lane = threadIdx.x % 32;
+    for_each_chunk([&](Chunk& sums, int feature, int token) {
+      feature += lane / 4;
+      token += lane % 4 * 2;
+      const Origin own{first.batch, first.feature + feature, first.token + token};
+      ElementEpilogue<ChunkPlaces>(job, terms.from(feature, token), own).finish(sums);
+    });
+  }
+
  private:
   static_assert(Registers::tokens % chunk_tokens == 0);
+  using Chunk = std::uint32_t[chunk_registers];
+
+  struct ChunkPlaces {
+    static constexpr int count = chunk_registers;
+    __device__ static constexpr int feature(unsigned i) { return i / 2 % 2 * 8; }
+    __device__ static constexpr int token(unsigned i) { return i / 4 * 8 + i % 2; }
+  };
 
   __device__ static constexpr int feature_of(unsigned index) { return index / row_registers * Registers::row_step; }
   __device__ static constexpr int token_of(unsigned index) { return index % row_registers * 2; }
@@ -101,6 +106,17 @@ class WarpSums {
       read_chunk<Begin, middle>(first, sums);
     } else {
       read_chunk<middle, End>(first, sums);
+    }
+  }
+
+  /// Calls visit(sums, feature, token), from one loop.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_chunk(Visit visit) const {
+#pragma unroll 1
+    for (int first = 0; first < registers; first += chunk_registers) {
+      Chunk sums;
+      read_chunk<0, registers / chunk_registers>(first, sums);
+      visit(sums, feature_of(first), token_of(first));
     }
   }
 

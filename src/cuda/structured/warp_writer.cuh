@@ -1,11 +1,10 @@
-// How the narrow and mma.sp kernels write a tile, once its owners have the sums.
+// How a warp of the narrow or the mma.sp kernel writes the patch that it owns.
 //
-// Nothing overlaps the end of a short kernel, so a plain output goes from a warp's registers straight to memory, with
-// no barrier. A store writes 16 elements, which are one sector, in each of 8 lines along the output's contiguous axis.
+// Nothing overlaps the end of a short kernel, so results go from registers straight to memory, with no barrier. For a
+// plain output, a store writes 16 elements, which are one sector, in each of 8 lines along the contiguous axis.
 #pragma once
 
-#include "cuda/ptx/sync.cuh"
-#include "cuda/structured/staged_epilogue.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/structured/warp_sums.cuh"
 
 namespace spmul::cuda {
@@ -26,32 +25,17 @@ class WarpWriter {
     ptx::settle(corner_);
   }
 
-  /// An owner calls this.
   template <class Registers>
-  __device__ __forceinline__ void write_plainly(WarpSums<Registers> sums, TermsView terms) const {
-    sums.finish(job_, terms.from(first_feature(), first_token()), [&](const auto& pairs, int feature, int token) {
+  __device__ __forceinline__ void write(WarpSums<Registers> sums, TermsView terms) const {
+    terms = terms.from(first_feature(), first_token());
+    if (!job_.is_plain) {
+      return sums.finish_generally(job_, terms,
+                                   {tile_.batch, tile_.feature + first_feature(), tile_.token + first_token()});
+    }
+    sums.finish_plainly(job_, terms, [&](const auto& pairs, int feature, int token) {
       job_.tokens_contiguous_in_out ? store_along_tokens(pairs, feature, token)
                                     : store_along_features(pairs, feature, token);
     });
-  }
-
-  /// Every warp calls this, and takes a share of the features that its block owns.
-  template <class Registers>
-  __device__ __forceinline__ void write_generally(WarpSums<Registers> sums, TermsView terms, bool is_owner,
-                                                  const Split& split, int part, std::uint32_t* stages) const {
-    constexpr int threads = 32 * Warps.size();
-    const int share = split.owned_rows * Warps.patch_features(), start = min(part * share, Warps.features);
-    const StagedTile<Warps.features, Warps.tokens> staged(job_);
-    ptx::sync_threads<threads>(1);  // The sums overwrite stages and letters that other warps may still be reading.
-    if (is_owner) {
-      sums.for_each_fragment([&](uint4 words, int feature, int token) {
-        staged.store_fragment(stages, first_feature() - start + feature, first_token() + token, &words.x);
-      });
-    }
-    ptx::sync_threads<threads>(1);
-    finish_staged<Warps.features, Warps.tokens>(
-        job_, terms.from(start, 0), {tile_.batch, tile_.feature + start, tile_.token},
-        {static_cast<int>(threadIdx.x), threads}, stages, min(share, Warps.features - start));
   }
 
  private:
@@ -90,7 +74,7 @@ class WarpWriter {
                                                bool exists) {
     const bool is_odd = threadIdx.x % 2 != 0;
     const std::uint32_t neighbours = __shfl_xor_sync(~0U, is_odd ? left : right, 1);
-    ptx::store_global(to, {is_odd ? neighbours : left, is_odd ? right : neighbours}, exists);
+    ptx::store_if(exists, to, {is_odd ? neighbours : left, is_odd ? right : neighbours});
   }
 
   const Job& job_;

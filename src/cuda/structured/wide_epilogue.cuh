@@ -3,7 +3,6 @@
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/structured/hopper_consumer.cuh"
-#include "cuda/structured/staged_epilogue.cuh"
 #include "cuda/structured/warp_sums.cuh"
 
 namespace spmul::cuda {
@@ -20,39 +19,27 @@ class ChunkWriter {
   __device__ __forceinline__ void write(Origin tile) {
     const int first_feature = warp_ / 4 * Tile.bands() * chunk::features;
     const Origin origin{tile.batch, tile.feature + first_feature, tile.token};
+    const TermsView terms = shared_header<Tile>().terms.view().from(first_feature + warp_ % 4 * 16, 0);
     if constexpr (Tile.has_general_epilogue()) {
-      if (launch_.slots == 0) return store_generally(origin, first_feature);
+      if (launch_.slots == 0) {
+        const Origin own{origin.batch, origin.feature + static_cast<int>(warp_ % 4 * 16), origin.token};
+        return Sums(accumulators_).finish_generally(launch_.job, terms, own);
+      }
     }
-    store_through_tma(origin, first_feature);
+    store_through_tma(origin, terms);
   }
 
   /// Shared memory must outlive the stores that read it.
   __device__ __forceinline__ static void finish() { ptx::wait_for_store_reads<0>(); }
 
  private:
-  __device__ __forceinline__ void store_generally(Origin origin, int first_feature) {
-    const StagedTile<chunk::features, chunk::tokens> staged(launch_.job);
-    std::uint32_t* words = slots(chunk::fewest_slots);
-    Sums(accumulators_).for_each_chunk([&](const Sums::Chunk& sums, int feature, int token) {
-#pragma unroll
-      for (int i = 0; i < Sums::chunk_registers; i += 4) staged.store_fragment(words, warp_ % 4 * 16, 2 * i, sums + i);
-      sync_warpgroup();
-      finish_staged<chunk::features, chunk::tokens>(
-          launch_.job, shared_header<Tile>().terms.view().from(first_feature + feature, token),
-          {origin.batch, origin.feature + feature, origin.token + token}, {static_cast<int>(threadIdx.x % 128), 128},
-          words);
-      sync_warpgroup();
-    });
-  }
-
   /// The stores drain while the next tile is multiplied, as far as the slots reach. TMA drops what lies outside.
-  __device__ __forceinline__ void store_through_tma(Origin origin, int first_feature) {
+  __device__ __forceinline__ void store_through_tma(Origin origin, TermsView terms) {
     const bool along_tokens = launch_.job.tokens_contiguous_in_out;
-    ptx::SharedAddress first_slot = ptx::shared_address(slots(launch_.slots)), row = row_in_slot(along_tokens);
+    ptx::SharedAddress first_slot = slots(), row = row_in_slot(along_tokens);
     ptx::settle(first_slot);
     ptx::settle(row);
-    const TermsView terms = shared_header<Tile>().terms.view().from(first_feature + warp_ % 4 * 16, 0);
-    Sums(accumulators_).finish(launch_.job, terms, [&](const Sums::Pairs& pairs, int feature, int token) {
+    Sums(accumulators_).finish_plainly(launch_.job, terms, [&](const Sums::Pairs& pairs, int feature, int token) {
       const ptx::SharedAddress slot = first_slot + slot_ * chunk::slot_bytes;
       slot_ = slot_ + 1 == launch_.slots ? 0 : slot_ + 1;
       ptx::store_matrices(slot + row, pairs, !along_tokens);
@@ -81,10 +68,10 @@ class ChunkWriter {
   }
 
   /// This warpgroup's share of what follows the ring.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t* slots(int count) const {
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress slots() const {
     const int ring_bytes =
         launch_.config.stages * Tile.x_bytes() + Tile.weight_buffers(launch_.config.stages) * launch_.weight_pitch;
-    return shared_header<Tile>().stages() + (ring_bytes + warp_ / 4 * count * chunk::slot_bytes) / 4;
+    return shared_header<Tile>().stages() + ring_bytes + warp_ / 4 * launch_.slots * chunk::slot_bytes;
   }
 
   __device__ __forceinline__ void sync_warpgroup() const { ptx::sync_threads<128>(1 + warp_ / 4); }

@@ -143,6 +143,8 @@ TEST_P(GpuEpilogues, EveryPlanIsRight) {
   check();
   recipe.beta = 2;
   check();
+  recipe.out_type = bits == 8 ? Type::int8 : Type::fp32;
+  check();
   recipe.out_layout = Layout::padded_rows;
   recipe.out_type = bits == 8 ? Type::int32 : Type::fp32;
   check();
