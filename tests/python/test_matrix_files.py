@@ -185,6 +185,7 @@ BAD_NUMPY_FILES = {
     "expected a vector or a matrix": npy(np.zeros((2, 2, 2))),
     "type is <U1": npy(np.array(["a"])),
     r"damaged \.npy header": npy(np.zeros(2))[:20],
+    r"damaged \.npy header: ": b"\x93NUMPY\1\0\5\0" + b" a\n\0\n",
     "damaged or cut short": npz(**CSR)[:-30],
     "damaged or cut short: 'utf-8'": npz(é=[1]).replace("é".encode(), b"\xff\xff"),
     "damaged or cut short: Corrupt": npz(zipfile.ZIP_LZMA, a=[1]).replace(b"\x80\0\0", b"\x80\0\xff", 1),

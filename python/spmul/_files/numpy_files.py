@@ -59,7 +59,8 @@ def _read_array(file: IO[bytes]) -> NDArray[Any]:
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, is_column_major, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+    # Python 3.12's tokenizer raises SystemError for a null byte after an indented line.
+    except (ValueError, TypeError, SyntaxError, SystemError, tokenize.TokenError) as error:
         raise FormatError(f"damaged .npy header: {error}") from None
     if dtype.hasobject:
         raise FormatError("the array holds pickled Python objects, which are never loaded")
