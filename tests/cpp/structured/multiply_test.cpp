@@ -153,6 +153,23 @@ TEST_P(GpuEpilogues, EveryPlanIsRight) {
 INSTANTIATE_TEST_SUITE_P(WeightBitsAndTokens, GpuEpilogues,
                          testing::Combine(testing::Values(4, 8, 16), testing::Values(20, 136)));
 
+// Few and small enough for compute-sanitizer's racecheck, which takes a tenth of a second a launch.
+TEST_F(GpuMultiply, ASampleOfEachKernelIsRight) {
+  for (const Type type : {Type::bf16, Type::fp16, Type::int8, Type::fp32}) {
+    Recipe recipe = plain(type, 136, type == Type::bf16 ? 72 : 24, 1024 / size_of(type));
+    recipe.bits = type == Type::fp16 ? 4 : 0;
+    recipe.group_size = type == Type::fp16 ? 128 : 0;
+    recipe.beta = type == Type::int8 ? 1 : 0;
+    recipe.bias = Shape{1, recipe.features};
+    recipe.fast = false;
+    Trial trial(gpu(), recipe, 3);
+    for (const Kernel kernel : every_kernel) {
+      const std::vector<Plan> plans = trial.plans(kernel);
+      for (int i = 0; i < 4; ++i) EXPECT_TRUE(trial.run(kernel, plans[i * (plans.size() - 1) / 3]));
+    }
+  }
+}
+
 TEST_F(GpuMultiply, PersistentBlocksTakeManyTiles) {
   for (const Type out_type : {Type::bf16, Type::fp32}) {
     Recipe recipe = plain(Type::bf16, 264, 136, 136);
