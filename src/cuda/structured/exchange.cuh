@@ -17,37 +17,35 @@ struct Part {
 template <WarpGrid Warps>
 class Exchange {
   static constexpr int fragment_bytes = 32 * sizeof(uint4), letter_bytes = Warps.sum_bytes();
-  static constexpr int patches = Warps.along_features * Warps.along_tokens;
 
  public:
-  /// One warp calls this, and the cluster then meets. There is a barrier for each patch.
+  /// One warp calls this, and the cluster then meets. There is a barrier for each patch that a block can own.
   __device__ __forceinline__ static void init(const Split& split, ptx::Barrier* barriers) {
     if constexpr (ptx::has_clusters) {
       if (split.parts == 1 || !ptx::elect_one()) return;
-#pragma unroll
-      for (int patch = 0; patch < patches; ++patch) barriers[patch].init(1);
+#pragma unroll 1
+      for (int patch = 0; patch < split.owned_rows * Warps.along_tokens; ++patch) barriers[patch].init(1);
       ptx::fence_barrier_init();
     }
   }
 
   __device__ __forceinline__ Exchange(const Split& split, Part part, int warp, ptx::SharedAddress inbox,
                                       ptx::Barrier* barriers)
-      : crosses_blocks_(ptx::has_clusters && split.parts > 1),
-        letters_(split.parts * Warps.along_k - 1),
-        received_(barriers[warp % patches]) {
+      : crosses_blocks_(ptx::has_clusters && split.parts > 1), letters_(split.parts * Warps.along_k - 1) {
     const int row = Warps.row_of(warp), owner = split.owners[row];
     const int patch = (row - owner * split.owned_rows) * Warps.along_tokens + Warps.column_of(warp);
     const int from = part.index * Warps.along_k + Warps.share_of(warp), to = owner * Warps.along_k;
     is_owner_ = from == to;
+    received_ = barriers + patch;
     letter_ = inbox + (patch * letters_ + (is_owner_ ? 0 : from - (from > to ? 1 : 0))) * letter_bytes +
               threadIdx.x % 32 * sizeof(uint4);
     if constexpr (ptx::has_clusters) {
       if (crosses_blocks_ && !is_owner_) {
         const int rank = ptx::rank_in_cluster() + (owner - part.index) * part.rank_step;
         letter_ = ptx::in_block(rank, letter_);
-        owners_barrier_ = ptx::in_block(rank, received_.address());
+        owners_barrier_ = ptx::in_block(rank, received_->address());
       } else if (crosses_blocks_ && ptx::elect_one()) {
-        received_.arrive_expecting(letters_ * letter_bytes);
+        received_->arrive_expecting(letters_ * letter_bytes);
       }
     }
     ptx::settle(letter_);
@@ -63,7 +61,7 @@ class Exchange {
     if constexpr (ptx::has_clusters) {
       if (crosses_blocks_) {
         if (!is_owner_) return send(sums, [&](auto to, uint4 words) { ptx::send_vector(to, words, owners_barrier_); });
-        received_.wait_across_cluster(0);
+        received_->wait_across_cluster(0);
       }
     }
     if (Warps.along_k > 1 && !crosses_blocks_) {
@@ -98,7 +96,7 @@ class Exchange {
 
   bool crosses_blocks_, is_owner_;
   int letters_;  ///< That an owner receives.
-  ptx::Barrier& received_;
+  ptx::Barrier* received_;
   ptx::SharedAddress letter_;  ///< This lane's place in the first that it receives, or in the one that it sends.
   ptx::SharedAddress owners_barrier_ = 0;
 };
