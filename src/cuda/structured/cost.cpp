@@ -12,45 +12,46 @@ namespace {
 // Fitted to rank configurations on an H100, so a rate also stands for whatever goes with it. Times are in nanoseconds,
 // and what scales with the card is relative to its properties.
 namespace rate {
-constexpr double memory_efficiency = 1.28;  // Above 1, as soft_max adds to it.
-constexpr double uneven_memory = 0.633;   // What memory loses, of the share of the card that runs out of blocks early.
-constexpr double l2_bytes = 61.4;         // A nanosecond, for each multiprocessor of the card,
-constexpr double steady_l2_bytes = 73.2;  // and when the blocks are persistent.
-constexpr double load_latency = 528;
-constexpr double held_stages = 0.886;       // Of a ring, which are being read and not filled.
-constexpr double early_slice = 0.351;       // What handing slices over singly gives back.
-constexpr double spare_weight = 0.683;      // And a spare buffer for the weight.
-constexpr double ragged_turn = 1.42;        // What a last turn with few blocks costs, of the part that it leaves empty.
-constexpr double power_share = 0.0825;      // At the power limit, what the card's mean time on its pipes stretches by,
-constexpr double power_l2_byte = 0.000807;  // and what a byte from L2 adds to it.
+constexpr double memory_efficiency = 1.36;  // Above 1, as soft_max adds to it.
+constexpr double uneven_memory = 0.931;   // What memory loses, of the share of the card that runs out of blocks early.
+constexpr double l2_bytes = 57.3;         // A nanosecond, for each multiprocessor of the card,
+constexpr double steady_l2_bytes = 75.8;  // and when the blocks are persistent.
+constexpr double load_latency = 456;
+constexpr double held_stages = 0.998;       // Of a ring, which are being read and not filled.
+constexpr double early_slice = 0.5;         // What handing slices over singly gives back.
+constexpr double spare_weight = 0.744;      // And a spare buffer for the weight.
+constexpr double lockstep = 0.0106;         // What a block loses to each other that shares its loads.
+constexpr double ragged_turn = 1.46;        // What a last turn with few blocks costs, of the part that it leaves empty.
+constexpr double power_share = 0.0748;      // At the power limit, what the card's mean time on its pipes stretches by,
+constexpr double power_l2_byte = 0.000759;  // and what a byte from L2 adds to it.
 
-constexpr double wgmma_token = 0.265;     // An instruction's time for each token,
-constexpr double wgmma_start = 9.89;      // and for reading A.
-constexpr double unpacked_token = 0.351;  // The same for a quantized weight,
-constexpr double wgmma_unpack = 24.2;     // whose unpacking overlaps it.
-constexpr double fill_byte = 0.00173;     // What arriving data takes from the instructions' shared memory bandwidth.
-constexpr double stage_turn = 98.8;       // From one stage's last instruction to the next's first.
-constexpr double record_turn = 114;
+constexpr double wgmma_token = 0.286;     // An instruction's time for each token,
+constexpr double wgmma_start = 11.1;      // and for reading A.
+constexpr double unpacked_token = 0.359;  // The same for a quantized weight,
+constexpr double wgmma_unpack = 25.5;     // whose unpacking overlaps it.
+constexpr double fill_byte = 0.00071;     // What arriving data takes from the instructions' shared memory bandwidth.
+constexpr double stage_turn = 88.5;       // From one stage's last instruction to the next's first.
+constexpr double record_turn = 102;
 constexpr double promotion = 0.9;  // For each accumulator and stage.
 
-constexpr double mma_fragment = 2.64;  // An instruction's share of a multiprocessor's time.
+constexpr double mma_fragment = 2.8;  // An instruction's share of a multiprocessor's time.
 constexpr double mma_unpack = 2.45;
-constexpr double mma_byte = 0.000126;
-constexpr double mma_turn = 145;
+constexpr double mma_byte = 9.25e-05;
+constexpr double mma_turn = 147;
 
-constexpr double launch = 1010;
-constexpr double mma_launch = 950;
-constexpr double late_start = 203;  // When there is no room to start beside the previous kernel.
-constexpr double pile_up = 874;     // When blocks could leave a whole multiprocessor's places empty.
-constexpr double flood = 1000;  // Some blocks fall behind, by this for each 100 KB that a multiprocessor has in flight.
-constexpr double block_start = 3190;
-constexpr double second_turn = 481;  // Waiting blocks keep the next kernel from starting early.
-constexpr double split_finish = 79.4;
-constexpr double inbox_byte = 0.0442;      // For each that a block receives from its cluster.
-constexpr double written_output = 0.0536;  // For each sum of a tile that is stored plainly,
+constexpr double launch = 1080;
+constexpr double mma_launch = 870;
+constexpr double late_start = 206;  // When there is no room to start beside the previous kernel.
+constexpr double pile_up = 872;     // When blocks could leave a whole multiprocessor's places empty.
+constexpr double flood = 692;  // Some blocks fall behind, by this for each 100 KB that a multiprocessor has in flight.
+constexpr double block_start = 3420;
+constexpr double second_turn = 389;  // Waiting blocks keep the next kernel from starting early.
+constexpr double split_finish = 71.6;
+constexpr double inbox_byte = 0.0441;      // For each that a block receives from its cluster.
+constexpr double written_output = 0.0551;  // For each sum of a tile that is stored plainly,
 constexpr double general_output = 0.12;    // or that takes the general epilogue.
-constexpr double chunked_output = 0.0931;
-constexpr double slot_wait = 0.014;  // For each sum that finds no free slot.
+constexpr double chunked_output = 0.107;
+constexpr double slot_wait = 0.0119;  // For each sum that finds no free slot.
 }  // namespace rate
 
 /// Resources that are nearly as scarce as the scarcest delay it too, and more so with a low power.
@@ -88,8 +89,10 @@ class Model {
 
     const double waiting = (rate::load_latency + block.chain) / block.ahead;
     const double restarts = is_wide ? 0 : (turns - 1) * rate::block_start + (turns > 1 ? rate::second_turn : 0);
-    const double on_chip = stages * soft_max(4, {busiest * block.busy, turns * block.chain, turns * waiting}) +
-                           restarts + (turns - 1) * block.finish;
+    const double in_step = 1 + rate::lockstep * (config_.cluster_features * config_.cluster_tokens - 1);
+    const double on_chip =
+        in_step * stages * soft_max(4, {busiest * block.busy, turns * block.chain, turns * waiting}) + restarts +
+        (turns - 1) * block.finish;
     const double fetched =
         block.depth * (weight_bytes() / config_.cluster_tokens + x_bytes() / config_.cluster_features);
     const double l2 = mean * stages * fetched / (is_wide ? rate::steady_l2_bytes : rate::l2_bytes);
