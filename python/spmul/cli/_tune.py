@@ -56,7 +56,7 @@ def tune(
     device: DeviceOption = DeviceChoice.auto,
     out: Annotated[Path | None, typer.Option(*OUT_FLAGS, help="Write the plans to this JSON file.")] = None,
 ) -> None:
-    """Time every kernel configuration for some layers, and save the fastest as plans."""
+    """Time the likely kernel configurations for some layers, and save the fastest as plans."""
     shapes, element = parse_layers(layers), type_of(dtype, "--dtype")
     require_writable(out)
     where = choose_device(device)
