@@ -1,6 +1,7 @@
 """Whether two arrays of any library share memory."""
 
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from spmul._arrays.library import Array, Description
 from spmul._arrays.registry import library_of
 
 # The exact answer is a knapsack problem. Strides that take more steps than this count as overlapping.
-_MOST_STEPS = 100_000
+_MOST_STEPS: Any = 100_000  # Some of NumPy's stubs allow only -1 and 0.
 
 
 def _described(array: Array) -> Description:
