@@ -6,15 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import spmul.models
+import torch
 from spmul.models import _data, _source
-from spmul.models._blocks import find_blocks, linear_layers
 from spmul.models._evaluate import perplexity
 from spmul.models._load import read_model
-from spmul.models._pipeline import METHODS, Recipe, prune_blocks
-from spmul.models._resume import Journal
+from spmul.models._pruning.blocks import find_blocks, linear_layers
+from spmul.models._pruning.pipeline import METHODS, Recipe, prune_blocks
+from spmul.models._pruning.resume import Journal
 
 CPU = torch.device("cpu")
 VARIANTS = ("dense", *METHODS, *(f"{method}-4bit" for method in ("dense", *METHODS)))

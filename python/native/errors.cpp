@@ -29,7 +29,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
-nb::object error_class(const char* name) { return nb::module_::import_("spmul._errors").attr(name); }
+nb::object error_class(const char* name) { return nb::module_::import_("spmul._core.errors").attr(name); }
 
 void translate_errors() { nb::register_exception_translator(translate); }
 

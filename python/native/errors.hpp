@@ -1,4 +1,4 @@
-// How failures reach Python: spmul::Error becomes the class of spmul._errors that matches its status.
+// How failures reach Python: spmul::Error becomes the class of spmul._core.errors that matches its status.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -18,7 +18,7 @@ template <class... Parts>
   throw Error(status, message.str());
 }
 
-/// A class of spmul._errors.
+/// A class of spmul._core.errors.
 nb::object error_class(const char* name);
 
 void translate_errors();

@@ -20,7 +20,7 @@ const Library* Library::of(nb::handle object) {
   for (const auto& [known_type, library] : known) {
     if (known_type.is(type)) return &library;
   }
-  nb::object adapter = nb::module_::import_("spmul._arrays").attr("find_library")(object);
+  nb::object adapter = nb::module_::import_("spmul._core.arrays").attr("find_library")(object);
   if (adapter.is_none()) return nullptr;
   const dlpack::ExchangeApi* exchange = exchange_api(adapter.attr("exchange_api")(type));
   nb::object empty_beside = adapter.attr("empty_beside");

@@ -8,7 +8,7 @@ namespace spmul::python {
 
 /// What is known about one Python class of arrays. It lives as long as the process.
 struct Library {
-  nb::handle adapter;                             ///< A spmul._arrays.Library, which does whatever is not urgent.
+  nb::handle adapter;                             ///< A spmul._core.arrays.Library, which does whatever is not urgent.
   nb::handle empty_beside;                        ///< The adapter's method of that name.
   const dlpack::ExchangeApi* exchange = nullptr;  ///< Set for plain PyTorch tensors, which are then read in C.
   bool is_plain_numpy = false;                    ///< So are these, through the buffer protocol.
@@ -20,7 +20,7 @@ struct Library {
   [[nodiscard]] Stream stream(Device device) const;
 };
 
-/// How spmul._arrays names a device: a GPU's index, or None for the CPU.
+/// How spmul._core.arrays names a device: a GPU's index, or None for the CPU.
 inline nb::object gpu_index(Device device) {
   return device.kind == SPMUL_CUDA ? nb::object(nb::int_(device.index)) : nb::none();
 }

@@ -31,7 +31,7 @@ nb::dict describe_gpu(int index) {
 void log_to_python(spmul_log_level level, const char* message, void* /*user_data*/) {
   const nb::gil_scoped_acquire locked;
   try {
-    nb::module_::import_("spmul._log").attr("deliver")(level, message);
+    nb::module_::import_("spmul._core.log").attr("deliver")(level, message);
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("spmul's log callback");
   }

@@ -17,7 +17,7 @@ Type default_output(Type weight) {
 }
 
 std::string type_name(Type type) {
-  return nb::str(nb::module_::import_("spmul._arrays").attr("Type")(static_cast<int>(type))).c_str();
+  return nb::str(nb::module_::import_("spmul._core.arrays").attr("Type")(static_cast<int>(type))).c_str();
 }
 
 bool is_plain_number(nb::handle value) {

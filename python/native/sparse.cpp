@@ -9,7 +9,7 @@ namespace spmul::python {
 namespace {
 
 nb::object empty_array(const Library& library, const Axes& shape, Type type, Device device) {
-  static const nb::handle type_class = nb::getattr(nb::module_::import_("spmul._arrays"), "Type").release();
+  static const nb::handle type_class = nb::getattr(nb::module_::import_("spmul._core.arrays"), "Type").release();
   return library.adapter.attr("empty")(shape.to_tuple(), type_class(static_cast<int>(type)), gpu_index(device));
 }
 

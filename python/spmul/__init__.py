@@ -3,9 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
-from spmul import _machine
-from spmul._checkpoint import load, save
-from spmul._errors import (
+from spmul._core.errors import (
     ArgumentError,
     DeviceError,
     DTypeError,
@@ -18,16 +16,18 @@ from spmul._errors import (
     PatternError,
     PlanWarning,
 )
-from spmul._files import read_matrix, write_matrix
+from spmul._core.log import set_log
+from spmul._core.machine import version as _version
 from spmul._general.matrix import SparseMatrix, as_sparse
-from spmul._linear import explain, linear, tune
-from spmul._log import set_log
+from spmul._io.checkpoint import load, save
+from spmul._io.matrices import read_matrix, write_matrix
 from spmul._matmul import matmul
-from spmul._plan import Plan
-from spmul._settings import Activation
-from spmul._weights import Sparse24, compress, is_pruned, prune, quantize
+from spmul._structured.linear import explain, linear, tune
+from spmul._structured.plan import Plan
+from spmul._structured.settings import Activation
+from spmul._structured.weight import Sparse24, compress, is_pruned, prune, quantize
 
-__version__ = _machine.version()
+__version__ = _version()
 
 __all__ = [
     "Activation",

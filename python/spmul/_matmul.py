@@ -3,13 +3,13 @@
 from typing import Any
 
 from spmul import _native
-from spmul._arrays import Array
-from spmul._errors import ArgumentError, DTypeError, GradientError
+from spmul._core.arrays import Array
+from spmul._core.errors import ArgumentError, DTypeError, GradientError
+from spmul._core.operand import SparseOperand
 from spmul._general.product import multiply
-from spmul._operand import SparseOperand
-from spmul._plan import Plan
-from spmul._settings import Activation, settings
-from spmul._weights import Sparse24
+from spmul._structured.plan import Plan
+from spmul._structured.settings import Activation, settings
+from spmul._structured.weight import Sparse24
 
 
 def _split(a: Any, b: Any) -> tuple[Sparse24, Array]:
@@ -27,12 +27,12 @@ def _split(a: Any, b: Any) -> tuple[Sparse24, Array]:
 
 
 def _matmul_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
-    from spmul import _autograd
+    from spmul._structured import autograd
 
     def run(dense: Any, alpha: Any, beta: Any, c: Any, bias: Any) -> Any:
         return _native.matmul(dense, w._weight, options, not w._is_transposed, alpha, beta, c, bias, None)
 
-    return _autograd.matmul(run, w, activation, out, *operands)
+    return autograd.matmul(run, w, activation, out, *operands)
 
 
 def matmul(

@@ -9,7 +9,7 @@ import pytest
 
 import spmul
 from places import CUDA, CUPY, NUMPY, TORCH
-from spmul._arrays import destination, library_named
+from spmul._core.arrays import destination, library_named
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import spmul
-from spmul._arrays import destination, library_named, library_of, move
+from spmul._core.arrays import destination, library_named, library_of, move
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 WEIGHT_TYPES = [np.float16, BF16, np.float32, np.int8, E4M3, E5M2]

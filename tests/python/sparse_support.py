@@ -5,7 +5,7 @@ import numpy as np
 import scipy.sparse as sp
 
 import spmul
-from spmul._arrays import library_named, library_of
+from spmul._core.arrays import library_named, library_of
 from spmul._general.foreign import Parts
 from spmul._general.matrix import from_parts
 

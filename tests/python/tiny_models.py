@@ -3,8 +3,9 @@
 import random
 
 import tokenizers
-import torch
 import transformers
+
+import torch
 
 CONTEXT = 64
 VOCABULARY = 257

@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
-
 from spmul._bench.timing import Calls
 
 

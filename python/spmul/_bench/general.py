@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-import torch
-
 import spmul
-from spmul._arrays import Type, library_named
+import torch
 from spmul._bench.structured import clock
 from spmul._bench.suite import OURS, Case, Options
 from spmul._bench.timing import race
-from spmul._extras import is_installed
+from spmul._core.arrays import Type, library_named
+from spmul._core.extras import is_installed
 
 # The smaller matrices stay in a cache, and the larger ones do not.
 ROWS = {"cuda": (1 << 14, 1 << 20), "cpu": (1 << 13, 1 << 16)}

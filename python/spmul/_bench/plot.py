@@ -7,9 +7,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from spmul._atomic import replacing
 from spmul._bench.report import Result, rivals
 from spmul._bench.suite import OURS, Point
+from spmul._io.atomic import replacing
 
 Sweep = dict[Point, Result]
 

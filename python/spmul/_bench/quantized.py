@@ -5,13 +5,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-import torch
-
 import spmul
-from spmul._arrays import Type
+import torch
 from spmul._bench.structured import Shape, check_product, clock, random_matrix, weights
 from spmul._bench.suite import OURS, Case, Options
 from spmul._bench.timing import Calls, cold_copies, race
+from spmul._core.arrays import Type
 
 _GROUP_SIZE = 128
 

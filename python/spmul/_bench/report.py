@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from spmul._atomic import replacing
 from spmul._bench.suite import OURS, Point
+from spmul._io.atomic import replacing
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,12 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TypeAlias
 
-import torch
-
 import spmul
-from spmul._arrays import Type, library_named
+import torch
 from spmul._bench import cusparselt
 from spmul._bench.suite import OURS, Case, Options, Point
 from spmul._bench.timing import Calls, Stopwatch, cold_copies, gpu_clock, race, wall_clock
+from spmul._core.arrays import Type, library_named
 
 Shape: TypeAlias = tuple[int, int]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spmul._arrays import Type
+from spmul._core.arrays import Type
 
 OURS = "spmul"
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from spmul import _native
-from spmul._arrays import Array, Gpu, Library, Type, device_name, find_library, library_of, move
-from spmul._arrays.overlap import is_same_view, overlap
-from spmul._errors import ArgumentError, DeviceError, GradientError
-from spmul._extras import require
+from spmul._core.arrays import Array, Gpu, Library, Type, device_name, find_library, library_of, move
+from spmul._core.arrays.overlap import is_same_view, overlap
+from spmul._core.errors import ArgumentError, DeviceError, GradientError
+from spmul._core.extras import require
 from spmul._general.foreign import cast
 from spmul._general.promotion import Kind, kind_of, widened
 from spmul._general.request import Request, is_sparse, native
-from spmul._settings import Activation
+from spmul._structured.settings import Activation
 
 _SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "torch": "torch.special", "cupy": "cupyx.scipy.special"}
 

@@ -3,9 +3,9 @@
 import sys
 from typing import Any, NamedTuple
 
-from spmul._arrays import Array, Type, library_of, type_of
-from spmul._errors import ArgumentError, DTypeError
-from spmul._extras import require
+from spmul._core.arrays import Array, Type, library_of, type_of
+from spmul._core.errors import ArgumentError, DTypeError
+from spmul._core.extras import require
 
 LAYOUTS = {"csr": 1, "csc": 2, "coo": 3}
 LARGEST_DIMENSION = 2**31 - 1024

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from spmul import _native
-from spmul._arrays import Array, Gpu, Library, Type, destination, device_name, find_library, library_named, move
-from spmul._errors import DTypeError, choose
+from spmul._core.arrays import Array, Gpu, Library, Type, destination, device_name, find_library, library_named, move
+from spmul._core.errors import DTypeError, choose
+from spmul._core.operand import SparseOperand
 from spmul._general import foreign
 from spmul._general.foreign import LAYOUTS, Parts
 from spmul._general.promotion import widened
-from spmul._operand import SparseOperand
 
 _TRANSPOSE, _ADJOINT = 1, 3
 _TRANSPOSED_LAYOUTS = {"csr": "csc", "csc": "csr", "coo": "coo"}

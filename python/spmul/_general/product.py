@@ -3,8 +3,8 @@
 from typing import Any
 
 from spmul import _native
-from spmul._arrays import Array, Type, device_name, library_of
-from spmul._errors import ArgumentError, DeviceError, DTypeError, GradientError
+from spmul._core.arrays import Array, Type, device_name, library_of
+from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError
 from spmul._general import composed
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix

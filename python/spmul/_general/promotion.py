@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from spmul import _native
-from spmul._arrays import Type, find_library, type_of
-from spmul._errors import DTypeError, require_double
+from spmul._core.arrays import Type, find_library, type_of
+from spmul._core.errors import DTypeError, require_double
 
 
 class Kind(enum.IntEnum):

@@ -4,12 +4,12 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from spmul._arrays import Array, Type, find_library, library_of
-from spmul._errors import ArgumentError, DTypeError
+from spmul._core.arrays import Array, Type, find_library, library_of
+from spmul._core.errors import ArgumentError, DTypeError
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
-from spmul._settings import Activation
+from spmul._structured.settings import Activation
 
 
 def is_sparse(operand: object) -> bool:

@@ -8,12 +8,12 @@ import typer
 from rich.table import Table
 
 import spmul
-from spmul._arrays import type_of
 from spmul._bench import report
 from spmul._bench.report import Result
 from spmul._bench.suite import OURS, SUITES, Case, Options
-from spmul._errors import choose
-from spmul._extras import require
+from spmul._core.arrays import type_of
+from spmul._core.errors import choose
+from spmul._core.extras import require
 from spmul.cli._options import (
     OUT_FLAGS,
     DeviceChoice,
@@ -31,7 +31,6 @@ _SUITES_HELP = "; ".join(f"{name}: {suite.summary}" for name, suite in SUITES.it
 
 def _describe_machine(options: Options) -> dict[str, str]:
     import torch
-
     from spmul._bench import cusparselt
 
     machine = {

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from spmul._arrays import Type, destination, library_named, type_of
-from spmul._demo.layers import Role, random_roles, roles_in
-from spmul._demo.trial import Trial, run_trial
-from spmul._errors import MissingExtraError, choose
-from spmul._extras import install_command, is_installed
-from spmul._hub import OfflineError, find_checkpoint
+from spmul._bench.demo.layers import Role, random_roles, roles_in
+from spmul._bench.demo.trial import Trial, run_trial
+from spmul._core.arrays import Type, destination, library_named, type_of
+from spmul._core.errors import MissingExtraError, choose
+from spmul._core.extras import install_command, is_installed
+from spmul._io.hub import OfflineError, find_checkpoint
 from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, describe_device
 from spmul.cli._terminal import note, progress, results, size_text, table
 

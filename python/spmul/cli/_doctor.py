@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 import spmul
-from spmul._arrays import Type, destination, library_named, move
-from spmul._extras import install_command, is_installed
-from spmul._machine import build_info, gpu_info
+from spmul._core.arrays import Type, destination, library_named, move
+from spmul._core.extras import install_command, is_installed
+from spmul._core.machine import build_info, gpu_info
 from spmul.cli._options import describe_device
 from spmul.cli._terminal import results, size_text
 from spmul.compat._dropin import describe_choice

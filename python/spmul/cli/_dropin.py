@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from spmul._errors import ArgumentError
+from spmul._core.errors import ArgumentError
 from spmul.cli._terminal import messages
 from spmul.compat._dropin import PATH, environment_with_dropin
 

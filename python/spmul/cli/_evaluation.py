@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spmul._atomic import replacing
-from spmul._errors import ArgumentError
-from spmul._extras import require
+from spmul._core.errors import ArgumentError
+from spmul._core.extras import require
+from spmul._io.atomic import replacing
 from spmul.cli._terminal import results, size_text, table
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from spmul import _bitmask
-from spmul._checkpoint import SparseEntry, read_array, read_directory
-from spmul._errors import ArgumentError
-from spmul._files import read_matrix, summary
-from spmul._safetensors import Entry, Spec
-from spmul._weights import is_pruned
+from spmul._core.errors import ArgumentError
+from spmul._io.checkpoint import SparseEntry, read_array, read_directory
+from spmul._io.matrices import read_matrix, summary
+from spmul._io.safetensors_file import Entry, Spec
+from spmul._structured.formats import two_four
+from spmul._structured.weight import is_pruned
 from spmul.cli._terminal import progress, results, size_text
 
 # Other formats of checkpoint are among these so that their error says what is expected.
 _CHECKPOINT_ENDINGS = (".safetensors", ".json", ".bin", ".pt", ".pth", ".gguf")
-_WEIGHT_TYPES = [element.name for element in _bitmask.WEIGHT_TYPES]
+_WEIGHT_TYPES = [element.name for element in two_four.WEIGHT_TYPES]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _is_layer(entry: Entry | SparseEntry) -> bool:
 
 
 def _packed_size(dtype: str, shape: tuple[int, ...]) -> int:
-    return Spec(dtype, _bitmask.compressed_shape(shape)).nbytes + Spec("uint8", _bitmask.bitmask_shape(shape)).nbytes
+    return Spec(dtype, two_four.compressed_shape(shape)).nbytes + Spec("uint8", two_four.bitmask_shape(shape)).nbytes
 
 
 def _examine(name: str, entry: Entry | SparseEntry) -> _Layer:

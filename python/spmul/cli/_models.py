@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from spmul._extras import require
+from spmul._core.extras import require
 from spmul.cli import _evaluation
 from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, check_plot, choose_device
 from spmul.cli._terminal import messages, note, progress, results, size_text

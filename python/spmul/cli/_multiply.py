@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from spmul._arrays import library_named, move
-from spmul._errors import ArgumentError
-from spmul._files import check_name, read_matrix, write_matrix
+from spmul._core.arrays import library_named, move
+from spmul._core.errors import ArgumentError
 from spmul._general.matrix import SparseMatrix, as_sparse
+from spmul._io.matrices import check_name, read_matrix, write_matrix
 from spmul._matmul import matmul
 from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device, require_writable
 from spmul.cli._terminal import results

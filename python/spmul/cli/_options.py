@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from spmul._arrays import destination, library_named
-from spmul._errors import ArgumentError, Error, choose
-from spmul._extras import require
-from spmul._machine import build_info, gpu_info
+from spmul._core.arrays import destination, library_named
+from spmul._core.errors import ArgumentError, Error, choose
+from spmul._core.extras import require
+from spmul._core.machine import build_info, gpu_info
 from spmul.cli._terminal import note
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import typer
 
 import spmul
-from spmul._arrays import Array, Type, type_of
-from spmul._atomic import replacing
+from spmul._core.arrays import Array, Type, type_of
+from spmul._io.atomic import replacing
 from spmul.cli._options import (
     OUT_FLAGS,
     DeviceChoice,

@@ -6,13 +6,14 @@ from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_
 from pathlib import Path
 from typing import Any
 
-from spmul import _errors, _native
+from spmul import _native
+from spmul._core import errors
 
 LIBRARY_FOLDER = Path(_native.__file__).parent / "lib"
 UNKNOWN_BYTES = 2**64 - 1
 
 _PATTERN_STATUS = 3
-_ERRORS = {1: _errors.ArgumentError, 2: _errors.DTypeError, 4: _errors.DeviceError, 5: _errors.OutOfMemoryError}
+_ERRORS = {1: errors.ArgumentError, 2: errors.DTypeError, 4: errors.DeviceError, 5: errors.OutOfMemoryError}
 
 # From the CUDA driver's interface.
 _MEMORY_TYPE, _DEVICE_ORDINAL, _DEVICE_MEMORY = 2, 9, 2
@@ -90,8 +91,8 @@ def _call(function: str, *arguments: Any, bad_group: Any = None) -> None:
         message = _library().spmul_last_error().decode()
         if status == _PATTERN_STATUS:
             batch, row, column = bad_group
-            raise _errors.PatternError(message, row, column, batch)
-        raise _ERRORS.get(status, _errors.InternalError)(message)
+            raise errors.PatternError(message, row, column, batch)
+        raise _ERRORS.get(status, errors.InternalError)(message)
 
 
 def prune(weight: Dense, pruned: Dense, method: int, stream: int) -> None:

@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from spmul._errors import ArgumentError, DTypeError
+from spmul._core.errors import ArgumentError, DTypeError
 
 
 def integer(value: Any, name: str, least: int = 0, most: int = 2**63 - 1) -> int:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from spmul._errors import ArgumentError
+from spmul._core.errors import ArgumentError
 from spmul.compat._addresses import LIBRARY_FOLDER
 
 SONAME = "libcusparseLt.so.0"

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from spmul._arrays import Type, type_of
-from spmul._errors import ArgumentError, DTypeError, choose
-from spmul._weights import packed_bytes
+from spmul._core.arrays import Type, type_of
+from spmul._core.errors import ArgumentError, DTypeError, choose
+from spmul._structured.weight import packed_bytes
 from spmul.compat import _addresses
 from spmul.compat._checks import integer, require_product_shapes
 

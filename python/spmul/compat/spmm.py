@@ -11,9 +11,9 @@ import warnings
 from typing import NamedTuple
 
 import spmul
-from spmul._arrays import Array, Type, device_name, library_of, type_of
-from spmul._errors import ArgumentError, DeviceError, DTypeError
-from spmul._machine import gpu_info
+from spmul._core.arrays import Array, Type, device_name, library_of, type_of
+from spmul._core.errors import ArgumentError, DeviceError, DTypeError
+from spmul._core.machine import gpu_info
 from spmul.compat._checks import integer, require_product_shapes
 
 __all__ = [

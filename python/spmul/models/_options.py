@@ -5,10 +5,9 @@ from __future__ import annotations
 import numbers
 
 import torch
-
-from spmul._arrays import destination, library_named
-from spmul._arrays.types import SHORT_NAMES
-from spmul._errors import ArgumentError, choose
+from spmul._core.arrays import destination, library_named
+from spmul._core.arrays.types import SHORT_NAMES
+from spmul._core.errors import ArgumentError, choose
 
 FLOAT_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 EIGHT_BIT_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn}

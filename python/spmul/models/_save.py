@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import torch
 
-from spmul.models._blocks import linear_layers
+import torch
+from spmul.models._pruning.blocks import linear_layers
 from spmul.models._source import quietly
 from spmul.torch import sparsify
 

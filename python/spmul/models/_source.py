@@ -10,8 +10,8 @@ from typing import Any
 
 import transformers
 
-from spmul._errors import ArgumentError, Error, FormatError
-from spmul._hub import find_checkpoint
+from spmul._core.errors import ArgumentError, Error, FormatError
+from spmul._io.hub import find_checkpoint
 
 Source = str | os.PathLike[str]
 

@@ -3,17 +3,16 @@
 from numbers import Real
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 import spmul
-from spmul._arrays import Array
-from spmul._errors import ArgumentError, DTypeError
-from spmul._levels import PLAIN, Quantization
+import torch
+from spmul._core.arrays import Array
+from spmul._core.errors import ArgumentError, DTypeError
+from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul.torch import _low_bits, _ops, _sources
 from spmul.torch._options import QUANTIZED_TYPES, as_tensor, eight_bit_type, float_type, prune_method, quantization_of
 from spmul.torch._state import SavedWeight
 from spmul.torch._weight_view import WeightView
+from torch import Tensor, nn
 
 
 class SparseLinear(SavedWeight):

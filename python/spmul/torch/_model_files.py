@@ -3,17 +3,16 @@
 import os
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 import spmul
+import torch
 from spmul import Sparse24
-from spmul._errors import ArgumentError
+from spmul._core.errors import ArgumentError
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers
 from spmul.torch._options import require_model
 from spmul.torch._state import PackedState
+from torch import Tensor, nn
 
 
 def _state_of(model: nn.Module) -> PackedState:

@@ -5,18 +5,18 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import spmul
-from spmul import _bitmask, _levels
-from spmul._errors import ArgumentError, DTypeError, Error
-from spmul._levels import Quantization
+import torch
+from spmul._core.errors import ArgumentError, DTypeError, Error
+from spmul._structured.formats import quantized as _levels
+from spmul._structured.formats import two_four
+from spmul._structured.formats.quantized import Quantization
 from spmul.torch import _low_bits, _ops
 from spmul.torch._holder import WeightHolder
 from spmul.torch._options import float_type
+from torch import Tensor
 
-_WEIGHT_KEYS = (*_bitmask.PARTS, *_levels.PARTS, "weight", "mask", "weight_scale")
+_WEIGHT_KEYS = (*two_four.PARTS, *_levels.PARTS, "weight", "mask", "weight_scale")
 
 
 class PackedState(OrderedDict[str, Any]):
@@ -26,7 +26,7 @@ class PackedState(OrderedDict[str, Any]):
 def _bitmask_form(weight: Tensor, prefix: str) -> dict[str, Tensor]:
     sizes = torch.tensor(weight.shape, device="cpu").reshape(2, 1)
     return {
-        prefix + part: tensor for part, tensor in zip(_bitmask.PARTS, (*_bitmask.encode(weight), sizes), strict=True)
+        prefix + part: tensor for part, tensor in zip(two_four.PARTS, (*two_four.encode(weight), sizes), strict=True)
     }
 
 
@@ -35,9 +35,9 @@ def _read_weight(
 ) -> tuple[Tensor, Tensor | None]:
     """The dense [out, in] weight from whichever form the state has, and its mask if that is given too."""
     if prefix + "weight" not in state:
-        compressed, bitmask, cols = _bitmask.checked_parts(prefix, state)
+        compressed, bitmask, cols = two_four.checked_parts(prefix, state)
         device = device or compressed.device
-        return _bitmask.decode(compressed.to(device), bitmask.to(device), cols), None
+        return two_four.decode(compressed.to(device), bitmask.to(device), cols), None
 
     weight, mask = state[prefix + "weight"], state.get(prefix + "mask")
     if isinstance(weight, spmul.Sparse24):

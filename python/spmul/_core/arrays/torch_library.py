@@ -1,0 +1,140 @@
+"""PyTorch's tensors."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+import torch
+from spmul._core.arrays.library import Array, Description, Gpu, Library
+from spmul._core.arrays.types import Type, type_of
+from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError
+
+_DTYPES: dict[int, torch.dtype] = {element: getattr(torch, element.name) for element in Type}
+
+# NumPy and PyTorch cannot hand these to each other, so they cross as integers of their size.
+_CARRIERS = {Type.bfloat16: Type.int16, Type.float8_e4m3fn: Type.int8, Type.float8_e5m2: Type.int8}
+
+
+class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Code that retries with a smaller batch catches PyTorch's class."""
+
+
+def _reraise(error: RuntimeError) -> NoReturn:
+    # On the CPU, PyTorch has no class for this.
+    if isinstance(error, torch.OutOfMemoryError) or re.search(
+        "can't allocate memory|size calculation over", str(error)
+    ):
+        raise TorchOutOfMemoryError(str(error)) from None
+    raise error
+
+
+def _require_plain(tensor: torch.Tensor, name: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise DTypeError(f"{name} is a {'nested' if tensor.is_nested else tensor.layout} tensor; expected a dense one")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise GradientError(
+            f"{name} requires a gradient, which this call cannot give it; detach it or use torch.no_grad()"
+        )
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+class TorchLibrary(Library):
+    name = "torch"
+
+    def dtype(self, element: Type) -> Any:
+        return _DTYPES[element]
+
+    def gpu(self, array: Array) -> Gpu:
+        if not (array.is_cuda or array.is_cpu):
+            raise DeviceError(f"a tensor is on {array.device}; expected the CPU or a CUDA device")
+        return int(array.get_device()) if array.is_cuda else None
+
+    def device(self, gpu: Gpu) -> Any:
+        return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+
+    def describe(self, array: Array, name: str = "the array") -> Description:
+        element, gpu = type_of(array.dtype, f"the type of {name}"), self.gpu(array)
+        address = _address(array)
+        if address == 0 and array.numel() > 0:
+            raise DTypeError(f"{name} is a {type(array).__name__} with no memory of its own; expected a plain tensor")
+        return Description(address, element, gpu, array.shape, array.stride())
+
+    def readable(self, array: Array, name: str = "the array") -> Array:
+        _require_plain(array, name)
+        if _address(array) % array.itemsize:  # transformers maps checkpoints, and older ones have no padding.
+            array = array.clone()
+        return array.resolve_conj().resolve_neg()
+
+    def prepare_to_write(self, array: Array, name: str = "out") -> None:
+        _require_plain(array, name)
+        if array.is_neg() or array.is_conj():
+            raise ArgumentError(f"{name} is a lazily negated or conjugated view; expected a plain tensor")
+        # So that a backward pass that saved the old values fails, as it does after any other write in place.
+        torch.autograd.graph.increment_version(array)
+
+    def empty(self, shape: Sequence[int], element: Type, gpu: Gpu) -> Array:
+        try:
+            return torch.empty(size=shape, dtype=_DTYPES[element], device=self.device(gpu))
+        except RuntimeError as error:
+            _reraise(error)
+
+    def empty_beside(self, array: Array, shape: Sequence[int], element: int) -> Array:
+        try:
+            return array.new_empty(size=shape, dtype=_DTYPES[element])  # By keyword, it is parsed 1 us sooner.
+        except RuntimeError as error:
+            _reraise(error)
+
+    def scalar_beside(self, array: Array, value: float, element: int) -> Array:
+        return array.new_full((), value, dtype=_DTYPES[element])
+
+    def contiguous(self, array: Array) -> Array:
+        return array.contiguous()
+
+    def copy(self, array: Array, gpu: Gpu) -> Array:
+        return array.to(self.device(gpu), copy=True)
+
+    def to_numpy(self, array: Array) -> Array:
+        element = type_of(array.dtype)
+        tensor = self.readable(array.detach()).cpu()
+        return tensor.view(_DTYPES[_CARRIERS.get(element, element)]).numpy().view(element.numpy)
+
+    def from_numpy(self, array: Array, gpu: Gpu) -> Array:
+        element = type_of(array.dtype)
+        is_shareable = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+        source = array if is_shareable else np.array(array, element.numpy, order="C")
+        carried = torch.from_numpy(source.view(_CARRIERS.get(element, element).numpy))
+        return carried.view(_DTYPES[element]).to(self.device(gpu))
+
+    def detached(self, array: Array) -> Array:
+        return array.detach() if array.requires_grad else array
+
+    def exchange_api(self, array_class: type) -> object:
+        # A subclass may hold no memory, or give it another meaning.
+        is_plain = array_class in (torch.Tensor, torch.nn.Parameter)
+        return getattr(array_class, "__dlpack_c_exchange_api__", None) if is_plain else None
+
+    def current_gpu(self) -> int:
+        if not torch.cuda.is_available():
+            raise DeviceError(f"PyTorch {torch.__version__} finds no GPU; install a build of it with CUDA")
+        return torch.cuda.current_device()
+
+    def stream(self, gpu: int) -> int:
+        return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def wait_for(self, stream: int, gpu: int) -> None:
+        other = torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu)
+        torch.cuda.current_stream(gpu).wait_stream(other)
+
+
+LIBRARY = TorchLibrary()

@@ -1,0 +1,1 @@
+"""Files: checkpoints, matrices, safe writes and the hub."""

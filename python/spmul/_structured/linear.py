@@ -1,0 +1,113 @@
+"""A linear layer with a 2:4 weight: running, explaining and tuning it."""
+
+from typing import Any
+
+from spmul import _native
+from spmul._core.arrays import Array, find_library
+from spmul._core.errors import ArgumentError, DTypeError, GradientError
+from spmul._structured.plan import Plan
+from spmul._structured.settings import Activation, settings
+from spmul._structured.weight import Sparse24
+
+
+def _weight_of(w: Sparse24) -> _native.Weight:
+    if not isinstance(w, Sparse24):
+        raise DTypeError(f"w is a {type(w).__name__}; expected a Sparse24 from spmul.compress")
+    if w._is_transposed:
+        raise ArgumentError("w is transposed, so the product would sum along its ungrouped axis; pass it as [out, in]")
+    return w._weight
+
+
+def _linear_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
+    from spmul._structured import autograd
+
+    def run(x: Any, bias: Any, weight_scale: Any, input_scale: Any) -> Any:
+        return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, None)
+
+    return autograd.linear(run, w, activation, out, *operands)
+
+
+def _untracked(operand: Any) -> Any:
+    library = find_library(operand)
+    return operand if library is None else library.detached(operand)
+
+
+def linear(
+    x: Array,
+    w: Sparse24,
+    bias: Array | float | None = None,
+    *,
+    activation: str | Activation | None = None,
+    weight_scale: Array | float | None = None,
+    input_scale: Array | float | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+    fast: bool = False,
+    kernel: str | None = None,
+) -> Array:
+    """activation(input_scale * weight_scale * (x @ w.T) + bias), in one kernel on the current stream.
+
+    Args:
+        x: [..., in], of the weight's type and on its device, with any strides.
+        w: [out, in]. A batch of weights broadcasts against `x` as in `numpy.matmul`.
+        bias: [out], or anything else that broadcasts to the result, of any real type.
+        activation: "relu", "gelu", "gelu_tanh", "silu" or an `Activation`.
+        weight_scale: one number, or one for each output feature as [out] or [out, 1].
+        input_scale: one number, or one for each token as [...] or [..., 1].
+        out_dtype: by default the type of `out`, or else that of `x`, but int32 for int8 and bfloat16 for fp8.
+        out: receives the result, and is returned. It may not overlap an input.
+        plan: from `tune`.
+        fast: permits TF32 for 1:2 weights, and fp8's short accumulator.
+        kernel: asks for "narrow", "wide" or "mma" on a GPU.
+    """
+    options = settings(activation, out_dtype, plan, fast, kernel)
+    weight = _weight_of(w)
+    try:
+        return _native.linear(x, weight, options, bias, weight_scale, input_scale, out)
+    except GradientError:
+        pass  # The extension has looked at every operand, which the usual call need then not do twice.
+    return _linear_with_gradients(w, options, activation, out, x, bias, weight_scale, input_scale)
+
+
+def explain(
+    x: Array,
+    w: Sparse24,
+    bias: Array | float | None = None,
+    *,
+    activation: str | Activation | None = None,
+    weight_scale: Array | float | None = None,
+    input_scale: Array | float | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    plan: Plan | None = None,
+    fast: bool = False,
+    kernel: str | None = None,
+) -> str:
+    """The kernel that `linear` would run with these arguments, and why. The wording may change between releases."""
+    options = settings(activation, out_dtype, plan, fast, kernel)
+    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
+    return _native.explain(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
+
+
+def tune(
+    x: Array,
+    w: Sparse24,
+    bias: Array | float | None = None,
+    *,
+    activation: str | Activation | None = None,
+    weight_scale: Array | float | None = None,
+    input_scale: Array | float | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    fast: bool = False,
+    kernel: str | None = None,
+) -> Plan:
+    """Times each way to run `linear` with these arguments, with a cold cache, and gives the fastest.
+
+    It waits for the GPU and writes to no argument, not even `out`.
+    """
+    options = settings(activation, out_dtype, None, fast, kernel)
+    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
+    text, tuned, by_default = _native.tune(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
+    return Plan(text, tuned or None, by_default or None)

@@ -1,0 +1,194 @@
+"""Prunes a model one block at a time, carrying the calibration activations along."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from spmul._core.errors import ArgumentError
+from spmul.models._pruning import solvers
+from spmul.models._pruning.blocks import Batch, Call, find_blocks, linear_layers, on_device, trace, weight_of
+from spmul.models._pruning.inputs import Inputs, padded
+from spmul.models._pruning.refine import distance, refine
+from spmul.models._pruning.resume import Journal
+from torch import Tensor, nn
+
+METHODS = ("refine", "sparsegpt", "wanda", "magnitude")
+_SENSITIVITY_BATCHES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What to do to each layer."""
+
+    method: str | None
+    """None prunes nothing, which gives the benchmark its dense 4-bit model."""
+    epochs: int = 0
+    quantizes: bool = False
+
+    @property
+    def needs_inputs(self) -> bool:
+        return self.method != "magnitude" or self.quantizes
+
+    @property
+    def needs_correlations(self) -> bool:
+        return self.method in ("refine", "sparsegpt") or self.quantizes
+
+
+def prune_blocks(
+    model: nn.Module,
+    batches: Sequence[Batch],
+    names: Collection[str],
+    recipe: Recipe,
+    device: torch.device,
+    journal: Journal,
+) -> Iterator[str]:
+    """Changes the layers in `names` in place, and yields the name of each finished block."""
+    blocks = find_blocks(model)
+    hidden, calls = trace(model, blocks, batches)
+    hidden = [states.to(device) for states in hidden]
+    # `hidden` passes through the pruned blocks and `targets` through the dense ones, so that each
+    # block can also make up for the errors of those before it.
+    targets = hidden if recipe.epochs else []
+    for remaining, (prefix, block) in zip(reversed(range(len(blocks))), blocks.items(), strict=True):
+        layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in names}
+        with torch.no_grad(), on_device(block, device) as stored_types:
+            if targets:
+                targets = _run(block, calls[prefix], targets)
+            if layers and not journal.restore(prefix, layers):
+                inputs = _observe(block, layers, calls[prefix], hidden, correlations=recipe.needs_correlations)
+                if recipe.needs_inputs:
+                    _check_inputs(prefix, layers, inputs)
+                for name, layer in layers.items():
+                    _prune_layer(layer, inputs.get(name), recipe.method)
+                if targets and inputs:
+                    refine(block, inputs, list(zip(calls[prefix], hidden, targets, strict=True)), recipe.epochs)
+                if recipe.quantizes:
+                    for name, layer in layers.items():
+                        _quantize_layer(layer, inputs.get(name))
+                del inputs
+                _round(prefix, layers, stored_types)
+                journal.record(prefix, layers, stored_types)
+            if remaining:
+                hidden = _run(block, calls[prefix], hidden)
+        yield prefix
+
+
+@torch.no_grad()
+def most_sensitive(
+    model: nn.Module, batches: Sequence[Batch], sizes: Mapping[str, int], fraction: float, device: torch.device
+) -> set[str]:
+    """The layers that do most harm for their size when pruned alone, up to `fraction` of all the weights."""
+    blocks = find_blocks(model)
+    hidden, calls = trace(model, blocks, batches[:: max(1, len(batches) // _SENSITIVITY_BATCHES)])
+    harm = {}
+    for prefix, block in blocks.items():
+        layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in sizes}
+        with on_device(block, device):
+            targets = _run(block, calls[prefix], hidden)
+            examples = list(zip(calls[prefix], hidden, targets, strict=True))
+            for name, seen in _observe(block, layers, calls[prefix], hidden, correlations=False).items():
+                weight = weight_of(layers[name])
+                dense = weight.clone()
+                _prune_layer(layers[name], seen, "wanda")
+                harm[f"{prefix}.{name}"] = distance(block, examples) / weight.numel()
+                weight.copy_(dense)
+        hidden = targets
+
+    chosen, room = set(), fraction * sum(sizes.values())
+    for name in sorted(harm, key=lambda name: -harm[name]):
+        if sizes[name] <= room:
+            chosen.add(name)
+            room -= sizes[name]
+    return chosen
+
+
+def _run(block: nn.Module, calls: Sequence[Call], hidden: Sequence[Tensor]) -> list[Tensor]:
+    return [call.run(block, states) for call, states in zip(calls, hidden, strict=True)]
+
+
+def _observe(
+    block: nn.Module,
+    layers: Mapping[str, nn.Module],
+    calls: Sequence[Call],
+    hidden: Sequence[Tensor],
+    *,
+    correlations: bool,
+) -> dict[str, Inputs]:
+    """Runs the block and gathers each layer's inputs. A layer that never runs is left out."""
+    inputs: dict[str, Inputs] = {}
+    fed: list[tuple[str, Tensor]] = []
+
+    def note(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        fed.append((name, args[0]))
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, name)))
+        for call, states in zip(calls, hidden, strict=True):
+            call.run(block, states)
+            # Layers that read one tensor, as query, key and value do, share one record of it.
+            records: dict[int, Inputs] = {}
+            for name, rows in fed:
+                if id(rows) not in records:
+                    known = inputs.get(name)
+                    records[id(rows)] = known or Inputs(rows.shape[-1], rows.device, correlations=correlations)
+                    records[id(rows)].add(rows.reshape(-1, rows.shape[-1]))
+                inputs[name] = records[id(rows)]
+            fed.clear()
+    return {name: seen for name, seen in inputs.items() if seen.count}
+
+
+def _check_inputs(prefix: str, layers: Collection[str], inputs: Mapping[str, Inputs]) -> None:
+    for name, seen in inputs.items():
+        if not seen.rms().isfinite().all():
+            raise ArgumentError(f"the inputs of {prefix}.{name} hold infinities or NaN; expected a working model")
+    troubles = {
+        "calibration never reached {}; pruned by magnitude": [name for name in layers if name not in inputs],
+        "dead inputs in {}; damping stands in for them": [name for name, seen in inputs.items() if seen.has_dead],
+        "singular Hessian in {}; using more damping": [name for name, seen in inputs.items() if seen.is_singular],
+    }
+    for message, names in troubles.items():
+        if names:
+            warnings.warn(f"{prefix}: {message.format(', '.join(names))}", stacklevel=2)
+
+
+def _prune_layer(layer: nn.Module, seen: Inputs | None, method: str | None) -> None:
+    if method is None:
+        return
+    weight = weight_of(layer)
+    dense = padded(weight)
+    if seen is None or method == "magnitude":
+        pruned = solvers.magnitude(dense)
+    elif method == "wanda":
+        pruned = solvers.wanda(dense, seen)
+    elif method == "sparsegpt":
+        pruned = solvers.sparsegpt(dense, seen)
+    else:
+        bias = layer._parameters.get("bias")
+        pruned = solvers.admm(dense, seen, has_bias=bias is not None)
+        if bias is not None:
+            bias.add_((dense - pruned) @ seen.mean())
+    weight.copy_(pruned[:, : weight.shape[1]])
+
+
+def _quantize_layer(layer: nn.Module, seen: Inputs | None) -> None:
+    weight = weight_of(layer)
+    if seen is None:  # Unrelated inputs make it plain rounding.
+        seen = Inputs(weight.shape[1], weight.device, correlations=True)
+        seen.add(torch.eye(weight.shape[1], device=weight.device))
+    weight.copy_(solvers.quantize(padded(weight), seen)[:, : weight.shape[1]])
+
+
+def _round(prefix: str, layers: Mapping[str, nn.Module], stored_types: Mapping[str, torch.dtype]) -> None:
+    """Rounds to the types that will be saved, so that later blocks see what the user's model will compute."""
+    for layer_name, layer in layers.items():
+        for name, parameter in layer.named_parameters(layer_name):
+            limit = torch.finfo(stored_types[name]).max
+            parameter.copy_(parameter.clamp(-limit, limit).to(stored_types[name]))
+            if parameter.isnan().any():
+                raise ArgumentError(f"{prefix}.{name} holds NaN; expected a working model")

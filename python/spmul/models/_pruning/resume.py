@@ -1,0 +1,84 @@
+"""The output folder of a pruning run: finished blocks while it lasts, then the model."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+import torch
+from spmul._core.errors import ArgumentError
+from spmul._io.atomic import replacing
+from spmul._io.safetensors_file import parse_object
+from torch import nn
+
+_UNFINISHED = "unfinished"
+_SETTINGS = "spmul-settings.json"
+
+
+def check_output(out: Path) -> None:
+    """Only a new folder, an empty one or that of an interrupted run may be written to."""
+    if not out.exists() or (out / _UNFINISHED / _SETTINGS).is_file():
+        return
+    if not out.is_dir() or any(path.name != _UNFINISHED or any(path.iterdir()) for path in out.iterdir()):
+        raise ArgumentError(f"out is {out}, which already holds something; expected a new or empty folder")
+
+
+class Journal:
+    """Keeps each finished block on disk, for a later run with the same settings."""
+
+    def __init__(self, out: Path, settings: Mapping[str, Any]) -> None:
+        self._out = out
+        self._folder = out / _UNFINISHED
+        path = self._folder / _SETTINGS
+        if any(self._folder.glob("*.safetensors")):
+            earlier = parse_object(path.read_bytes(), str(path))
+            if changed := [key for key, value in settings.items() if earlier.get(key) != value]:
+                raise ArgumentError(
+                    f"{out} holds an interrupted run that differs in {' and '.join(changed)}; "
+                    "repeat that run's arguments to resume it, or choose another folder"
+                )
+        else:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(json.dumps(settings).encode())
+
+    def restore(self, block: str, layers: Mapping[str, nn.Module]) -> bool:
+        """Loads the block's layers if an earlier run finished them. A damaged file counts as none."""
+        try:
+            saved = safetensors.torch.load_file(self._path(block))
+        except (FileNotFoundError, safetensors.SafetensorError):
+            return False
+        parameters = _parameters(layers)
+        if {name: value.shape for name, value in saved.items()} != {n: p.shape for n, p in parameters.items()}:
+            return False
+        for name, parameter in parameters.items():
+            parameter.copy_(saved[name])
+        return True
+
+    def record(self, block: str, layers: Mapping[str, nn.Module], types: Mapping[str, torch.dtype]) -> None:
+        tensors = {name: value.to("cpu", types[name]).contiguous() for name, value in _parameters(layers).items()}
+        with replacing(self._path(block)) as file:
+            file.write(safetensors.torch.save(tensors))
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[Path]:
+        """Yields a folder for the model, and then moves its files into place. Until the config moves, it is none."""
+        draft = self._folder / "model"
+        shutil.rmtree(draft, ignore_errors=True)
+        yield draft
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+            path.replace(self._out / path.name)
+        shutil.rmtree(self._folder)
+
+    def _path(self, block: str) -> Path:
+        return self._folder / f"{block}.safetensors"
+
+
+def _parameters(layers: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
+    return {name: value for prefix, layer in layers.items() for name, value in layer.named_parameters(prefix)}
