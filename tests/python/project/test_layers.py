@@ -25,6 +25,7 @@ FRONT_ENDS = {
     "torch": [],
     "compat": [],
     "models": ["torch"],
+    "_vllm": ["torch"],
     "_bench": ["torch", "compat"],
     "cli": ["torch", "compat", "models", "_bench"],
     "__main__": ["cli"],
