@@ -255,9 +255,8 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Sparse24 | Array]) 
     weights = {name: value for name, value in tensors.items() if isinstance(value, Sparse24)}
     # A state dict's weights are in the bitmask form already. They are checked so that every saved file can be loaded.
     for prefix in two_four.find_prefixes(tensors.keys() - weights.keys()):
-        (quantized.check if quantized.parts_of(prefix, specs) is quantized.PARTS else two_four.checked_parts)(
-            prefix, tensors
-        )
+        check = quantized.check if quantized.parts_of(prefix, specs) is quantized.PARTS else two_four.checked_parts
+        check(prefix, tensors)
         if prefix[:-1] in specs:
             raise ArgumentError(f"'{prefix[:-1]}' names both a tensor and a 2:4 weight; rename one")
     for name, weight in weights.items():
