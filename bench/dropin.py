@@ -6,10 +6,10 @@ import sys
 import warnings
 from functools import partial
 
+import torch
 from torch.nn.functional import linear
 
 import spmul
-import torch
 from spmul._bench.timing import cold_copies, gpu_clock, race, wall_clock
 from spmul.cli._terminal import results, table
 

@@ -3,9 +3,10 @@
 The task, telling apart the arms of a spiral, needs no download. It takes a few seconds on a CPU.
 """
 
-import spmul.torch
 import torch
 from torch import Tensor, nn
+
+import spmul.torch
 
 ARMS = 6
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch
+
 from spmul.models import _source
 from spmul.models._load import read_model
 

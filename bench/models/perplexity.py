@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import spmul.models
 import torch
+
+import spmul.models
 from spmul.models import _data, _source
 from spmul.models._evaluate import perplexity
 from spmul.models._load import read_model

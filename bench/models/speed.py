@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+import torch
 import transformers
 
-import torch
 from spmul.models._decoder import decode_speed, prompt_speed
 from spmul.models._evaluate import weight_bytes
 from spmul.torch import sparsify

@@ -3,9 +3,8 @@
 import random
 
 import tokenizers
-import transformers
-
 import torch
+import transformers
 
 CONTEXT = 64
 VOCABULARY = 257

@@ -1,8 +1,9 @@
 """Layers and inputs of small whole numbers, whose products every type and kernel must give exactly."""
 
-import spmul
 import torch
 from torch import nn
+
+import spmul
 
 FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32]
 QUANTIZED_TYPES = [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
+
 from spmul._bench.timing import Calls
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
-import spmul
 import torch
+
+import spmul
 from spmul._bench.structured import clock
 from spmul._bench.suite import OURS, Case, Options
 from spmul._bench.timing import race

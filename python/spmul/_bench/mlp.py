@@ -5,14 +5,15 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 
-import spmul
 import torch
+from torch import Tensor, nn
+
+import spmul
 from spmul._bench.structured import Shape, check_product, clock
 from spmul._bench.suite import OURS, Case, Options
 from spmul._bench.timing import Calls, cold_copies, race
 from spmul._core.arrays import Type, library_named
 from spmul.torch import SparseLinear, _ops, sparsify
-from torch import Tensor, nn
 
 _LLAMA_3_8B = (14336, 4096)
 

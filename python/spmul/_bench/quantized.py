@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
-import spmul
 import torch
+
+import spmul
 from spmul._bench.structured import Shape, check_product, clock, random_matrix, weights
 from spmul._bench.suite import OURS, Case, Options
 from spmul._bench.timing import Calls, cold_copies, race

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TypeAlias
 
-import spmul
 import torch
+
+import spmul
 from spmul._bench import cusparselt
 from spmul._bench.suite import OURS, Case, Options, Point
 from spmul._bench.timing import Calls, Stopwatch, cold_copies, gpu_clock, race, wall_clock

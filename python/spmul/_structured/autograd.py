@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
 from spmul._core.arrays import find_library
 from spmul._core.errors import GradientError
 from spmul._structured.settings import Activation

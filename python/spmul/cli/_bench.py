@@ -31,6 +31,7 @@ _SUITES_HELP = "; ".join(f"{name}: {suite.summary}" for name, suite in SUITES.it
 
 def _describe_machine(options: Options) -> dict[str, str]:
     import torch
+
     from spmul._bench import cusparselt
 
     machine = {

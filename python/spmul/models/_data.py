@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from spmul._core.errors import ArgumentError, FormatError
 from spmul._core.extras import require
 from spmul.models._decoder import CachedForward
 from spmul.models._pruning.blocks import Batch, on_device
 from spmul.models._source import Source, is_language_model, read_image_processor, read_tokenizer, takes_images
-from torch import Tensor
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _BATCH_TOKENS = 1024

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
-import torch
 from spmul._core.errors import ArgumentError
 from spmul.models._llama import LlamaSteps
-from torch import Tensor
 
 # Fused attention copies a mask whose rows are not aligned.
 _CACHE_ALIGNMENT = 16

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from spmul._core.errors import ArgumentError, Error
 from spmul.models import _data
 from spmul.models._decoder import decode_speed, prompt_speed
@@ -21,7 +23,6 @@ from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
 from spmul.models._save import recorded_original
 from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
 from spmul.torch import SparseLinear
-from torch import Tensor, nn
 
 _ERROR_TOKENS = 1024
 _DECODE_PROMPT = 128

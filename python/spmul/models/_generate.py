@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from spmul._core.errors import ArgumentError
 from spmul.models._data import longest_context
 from spmul.models._decoder import Decoder
 from spmul.models._load import load
 from spmul.models._options import check_count
 from spmul.models._source import folder_of, is_language_model, read_tokenizer
-from torch import Tensor
 
 
 def generate(

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 import spmul
-import torch
 from spmul._core.arrays import Type, library_named, move
 from spmul._core.errors import ArgumentError, FormatError
 from spmul._io.checkpoint import SparseEntry, read_array, read_directory
@@ -20,7 +21,6 @@ from spmul.models import _source
 from spmul.models._options import FLOAT_TYPES, Device, DType, device_named, type_named
 from spmul.torch import SparseLinear, sparsify
 from spmul.torch._model_layers import Layers
-from torch import Tensor
 
 
 def load(model: _source.Source, *, device: Device = "cpu", dtype: DType = None) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 
 import torch
+
 from spmul._core.arrays import destination, library_named
 from spmul._core.arrays.types import SHORT_NAMES
 from spmul._core.errors import ArgumentError, choose

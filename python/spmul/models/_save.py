@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-
 import torch
+
 from spmul.models._pruning.blocks import linear_layers
 from spmul.models._source import quietly
 from spmul.torch import sparsify

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import spmul
 import torch
+from torch import Tensor, nn
+
+import spmul
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul.torch import _low_bits, _ops
 from spmul.torch._options import check_compatible, float_type
-from torch import Tensor, nn
 
 Holder = TypeVar("Holder", bound="WeightHolder")
 

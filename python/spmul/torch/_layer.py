@@ -3,8 +3,10 @@
 from numbers import Real
 from typing import Any
 
-import spmul
 import torch
+from torch import Tensor, nn
+
+import spmul
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured.formats.quantized import PLAIN, Quantization
@@ -12,7 +14,6 @@ from spmul.torch import _low_bits, _ops, _sources
 from spmul.torch._options import QUANTIZED_TYPES, as_tensor, eight_bit_type, float_type, prune_method, quantization_of
 from spmul.torch._state import SavedWeight
 from spmul.torch._weight_view import WeightView
-from torch import Tensor, nn
 
 
 class SparseLinear(SavedWeight):

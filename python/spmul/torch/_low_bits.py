@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
+
 from spmul._core.arrays import Type, library_named, move, type_of
 from spmul._core.errors import ArgumentError
 from spmul._structured import weight as _weights
 from spmul._structured.formats import quantized as _levels
 from spmul._structured.formats.quantized import Quantization
 from spmul._structured.weight import Sparse24
-from torch import Tensor
 
 
 def scale_type(dtype: torch.dtype, present: torch.dtype | None = None) -> torch.dtype:

@@ -3,8 +3,10 @@
 import os
 from typing import Any
 
-import spmul
 import torch
+from torch import Tensor, nn
+
+import spmul
 from spmul import Sparse24
 from spmul._core.errors import ArgumentError
 from spmul.torch import _sources
@@ -12,7 +14,6 @@ from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers
 from spmul.torch._options import require_model
 from spmul.torch._state import PackedState
-from torch import Tensor, nn
 
 
 def _state_of(model: nn.Module) -> PackedState:

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import chain
 
 import torch
+from torch import Tensor, nn
+
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._options import require_model
-from torch import Tensor, nn
 
 _ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
 

@@ -8,17 +8,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 import spmul
-import torch
 from spmul import _native
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured import weight as _weights
 from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul._structured.formats.two_four import WEIGHT_TYPES
 from spmul._structured.settings import settings
-from torch import Tensor
 
 _TYPES = {getattr(torch, element.name): int(element) for element in WEIGHT_TYPES}
 _SETTINGS = {dtype: settings(None, dtype, None, False, None) for dtype in _TYPES}

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from spmul._core.arrays import library_named, library_of, move, type_of
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured.formats.quantized import PLAIN, Quantization
-from torch import Tensor, nn
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 QUANTIZED_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)

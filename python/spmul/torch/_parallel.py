@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor, distributed, nn
+
 from spmul._core.errors import ArgumentError
 from spmul.torch._layer import SparseLinear
-from torch import Tensor, distributed, nn
 
 Group: TypeAlias = "distributed.ProcessGroup | None"
 

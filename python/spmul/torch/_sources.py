@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor, nn
+
 import spmul
 from spmul.torch._options import FLOAT_TYPES
-from torch import Tensor, nn
 
 
 def _conv1d_class(module: nn.Module) -> Any:

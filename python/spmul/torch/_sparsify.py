@@ -7,13 +7,14 @@ from fnmatch import fnmatchcase
 from typing import overload
 
 import torch
+from torch import Tensor, nn
+
 from spmul._core.errors import ArgumentError, PatternError
 from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers, tensors_of
 from spmul.torch._options import check_compatible, eight_bit_type, prune_method, quantization_of
-from torch import Tensor, nn
 
 
 @dataclass(frozen=True, kw_only=True)

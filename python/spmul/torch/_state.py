@@ -5,8 +5,10 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-import spmul
 import torch
+from torch import Tensor
+
+import spmul
 from spmul._core.errors import ArgumentError, DTypeError, Error
 from spmul._structured.formats import quantized as _levels
 from spmul._structured.formats import two_four
@@ -14,7 +16,6 @@ from spmul._structured.formats.quantized import Quantization
 from spmul.torch import _low_bits, _ops
 from spmul.torch._holder import WeightHolder
 from spmul.torch._options import float_type
-from torch import Tensor
 
 _WEIGHT_KEYS = (*two_four.PARTS, *_levels.PARTS, "weight", "mask", "weight_scale")
 

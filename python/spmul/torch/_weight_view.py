@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
-
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Owner(Protocol):

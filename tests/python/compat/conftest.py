@@ -1,9 +1,9 @@
 """Clients of the drop-in in the test's own process."""
 
 import pytest
+import torch  # noqa: F401  Once the drop-in is loaded, a later import would take it for NVIDIA's library.
 from cusparselt_client import Client, Gpu, Host
 
-import torch  # noqa: F401  Once the drop-in is loaded, a later import would take it for NVIDIA's library.
 from spmul.compat._dropin import PATH
 
 

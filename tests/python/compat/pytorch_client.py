@@ -2,10 +2,9 @@
 
 import ctypes
 
+import torch
 from torch.nn.functional import linear
 from torch.sparse import SparseSemiStructuredTensorCUSPARSELT, to_sparse_semi_structured
-
-import torch
 
 
 def integers(*shape, dtype):

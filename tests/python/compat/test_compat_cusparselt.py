@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import spmul
-import torch
 from spmul.compat import cusparselt as lt
 
 

@@ -4,9 +4,9 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from spmul.compat import spmm
 
 SHAPES = (64,) * 9

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import BF16, CUDA, CUPY, NUMPY, assert_equal, get, integers, pruned
 
 _DELAY_CYCLES = 50_000_000  # long enough that work on the wrong stream would run first

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import spmul
-import torch
 
 _PROGRAM = """
 import numpy as np, spmul

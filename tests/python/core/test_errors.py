@@ -5,9 +5,9 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import CUDA, NUMPY, TORCH, assert_equal, tiled
 from spmul import ArgumentError, DeviceError, DTypeError
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import BF16, CUDA, E4M3, TORCH, integers, pruned
 
 THREADS, ROUNDS = 8, 10

@@ -6,9 +6,9 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import torch
 
 import spmul
-import torch
 from sparse_support import LAYOUTS, TYPES, assert_equal, from_arrays, on, random_dense, sparse_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")

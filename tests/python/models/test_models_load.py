@@ -9,10 +9,10 @@ import warnings
 import numpy as np
 import pytest
 import safetensors.torch
+import torch
 
 import spmul
 import tiny_models as tiny
-import torch
 from fuzzing import seeds
 from spmul import models
 from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of

@@ -9,11 +9,11 @@ import types
 import PIL.Image
 import pytest
 import safetensors
+import torch
 import transformers
 
 import spmul
 import tiny_models as tiny
-import torch
 from spmul import models
 from spmul.models import _data
 from spmul.models._pruning import blocks as _blocks

@@ -4,10 +4,10 @@ import json
 import math
 
 import pytest
+import torch
 
 import spmul
 import tiny_models as tiny
-import torch
 from spmul import models
 from spmul.models._decoder import Decoder, _OwnSteps, _static_cache
 from spmul.models._generate import _pieces

@@ -3,9 +3,9 @@
 import itertools
 
 import pytest
+import torch
 
 import spmul
-import torch
 from spmul.models._pruning import solvers
 from spmul.models._pruning.inputs import Inputs
 

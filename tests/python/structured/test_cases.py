@@ -4,9 +4,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import BF16, NUMPY, assert_equal, get, integers, pruned, tiled
 from spmul._core.machine import build_info
 

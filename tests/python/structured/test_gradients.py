@@ -1,9 +1,9 @@
 """linear and matmul inside PyTorch's autograd."""
 
 import pytest
+import torch
 
 import spmul
-import torch
 
 
 @pytest.fixture

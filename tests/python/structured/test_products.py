@@ -5,9 +5,9 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import BF16, CUDA, E4M3, E5M2, NUMPY, TORCH, WEIGHT_TYPES, assert_equal, get, integers, pruned, tiled
 
 FLOATS = [np.float16, BF16, np.float32]

@@ -6,9 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import spmul
-import torch
 from places import BF16, E4M3, E5M2, NUMPY, TORCH, WEIGHT_TYPES, assert_equal, get, integers, pruned
 
 

@@ -3,10 +3,10 @@
 import io
 
 import pytest
+import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import spmul
-import torch
 from spmul.torch import SparseLinear, sparsify
 from torch_support import assert_same, pruned_linear, pruned_mlp, whole_numbers
 

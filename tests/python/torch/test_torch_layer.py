@@ -6,12 +6,12 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 from torch.nn import functional
 
 import spmul
-import torch
 from spmul.torch import SparseLinear, sparsify
-from torch import nn
 from torch_support import FLOAT_TYPES, assert_same, held_bytes, pruned_linear, pruned_mlp, whole_numbers
 
 KINDS = {"frozen": {}, "trainable": {"trainable": True}, "int8": {"quantize": torch.int8}}

@@ -4,11 +4,11 @@ import copy
 import pickle
 
 import pytest
+import torch
+from torch import nn
 
 import spmul
-import torch
 from spmul.torch import SparseLinear, load_model, save_model, sparsify
-from torch import nn
 from torch_support import FLOAT_TYPES, assert_same, held_bytes, whole_numbers
 
 

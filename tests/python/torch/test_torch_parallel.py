@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-
 import torch
-from spmul.torch import ColumnParallelLinear, RowParallelLinear, SparseLinear
 from torch import distributed, nn
+
+from spmul.torch import ColumnParallelLinear, RowParallelLinear, SparseLinear
 from torch_support import assert_same, held_bytes, pruned_linear, pruned_mlp, whole_numbers
 
 

@@ -1,12 +1,12 @@
 """int8 and fp8 layers, and the kernel that converts their inputs."""
 
 import pytest
+import torch
+from torch import nn
 
 import spmul
-import torch
 from spmul.torch import SparseLinear
 from spmul.torch._ops import quantize_rows
-from torch import nn
 from torch_support import FLOAT_TYPES, QUANTIZED_TYPES, assert_same, held_bytes, whole_numbers
 
 each_type = pytest.mark.parametrize("narrow", QUANTIZED_TYPES)

@@ -4,13 +4,13 @@ import copy
 import weakref
 
 import pytest
+import torch
 import transformers
+from torch import nn
 from torch.nn.utils import parametrizations
 
 import spmul
-import torch
 from spmul.torch import SparseLinear, load_model, save_model, sparsify
-from torch import nn
 from torch_support import assert_same, held_bytes, pruned_linear, pruned_mlp, whole_numbers
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -5,13 +5,13 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import spmul
-import torch
 from spmul.torch import SparseLinear, sparsify
-from torch import nn
 from torch_support import FLOAT_TYPES, assert_same, pruned_linear, pruned_mlp, whole_numbers
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-
 import torch
+
 from spmul._core.arrays.library import Array, Description, Gpu, Library
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-import torch
 from spmul._core.errors import ArgumentError
-from torch import Tensor, nn
 
 Batch = Mapping[str, Tensor]
 

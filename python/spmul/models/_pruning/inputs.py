@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from torch.nn import functional
-
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _BANDS = 8
 _NARROWEST_BAND = 128

@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
+
 from spmul._core.errors import ArgumentError
 from spmul.models._pruning import solvers
 from spmul.models._pruning.blocks import Batch, Call, find_blocks, linear_layers, on_device, trace, weight_of
 from spmul.models._pruning.inputs import Inputs, padded
 from spmul.models._pruning.refine import distance, refine
 from spmul.models._pruning.resume import Journal
-from torch import Tensor, nn
 
 METHODS = ("refine", "sparsegpt", "wanda", "magnitude")
 _SENSITIVITY_BATCHES = 4

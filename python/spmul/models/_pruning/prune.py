@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from spmul._core.errors import ArgumentError, choose
 from spmul.models import _save
 from spmul.models._data import input_batches, token_count

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor, nn
+
 from spmul.models._pruning.blocks import Call, as_out_in, weight_of
 from spmul.models._pruning.inputs import Inputs
-from torch import Tensor, nn
 
 Example = tuple[Call, Tensor, Tensor]
 """A call of a block, its input and its target."""

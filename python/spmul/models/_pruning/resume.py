@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-
 import torch
+from torch import nn
+
 from spmul._core.errors import ArgumentError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
-from torch import nn
 
 _UNFINISHED = "unfinished"
 _SETTINGS = "spmul-settings.json"

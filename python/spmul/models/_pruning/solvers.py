@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
+
 from spmul.models._pruning.blocks import fast_product_type
 from spmul.models._pruning.inputs import Inputs
-from torch import Tensor
 
 QUANTIZATION_GROUP = 128
 
