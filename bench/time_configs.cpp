@@ -9,8 +9,8 @@
 #include <random>
 
 #include "core/error.hpp"
-#include "cuda/structured/hardware.hpp"
-#include "cuda/structured/tune.hpp"
+#include "cuda/structured/dispatch/hardware.hpp"
+#include "cuda/structured/dispatch/tune.hpp"
 
 using namespace spmul;
 using namespace spmul::cuda;

@@ -1,5 +1,5 @@
 # NOT RUN. This is written against the source of CUDA.jl 6.3. The C calls that it leads to are tested on a GPU by
-# tests/cpp/general/cuda_jl_calls.c.
+# tests/cpp/cuda/general/cuda_jl_calls.c.
 #
 # Taking a CuArray's pointer orders the task's stream after the array's last use, so every call goes on that stream.
 module SpmulCUDAExt

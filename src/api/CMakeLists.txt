@@ -1,2 +1,3 @@
+spmul_add_part(api base.cpp boundary.cpp operand.cpp)
+add_subdirectory(structured)
 add_subdirectory(general)
-spmul_add_part(api base.cpp boundary.cpp multiply.cpp operand.cpp plan.cpp product_check.cpp quantize.cpp weights.cpp)

@@ -1,8 +1,8 @@
 // The C functions of base.h that describe the library and the machine.
 #include "api/boundary.hpp"
 #include "core/log.hpp"
-#include "cpu/backend.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/structured/backend.hpp"
 
 using namespace spmul;
 using namespace spmul::api;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/error.hpp"
-#include "core/packed_layout.hpp"
+#include "core/structured/formats/two_four.hpp"
 #include "core/view.hpp"
 
 namespace spmul::api {

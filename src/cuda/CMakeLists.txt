@@ -7,7 +7,5 @@ spmul_add_cuda_part(cuda_runtime SOURCES runtime.cpp)
 list(JOIN SPMUL_CUDA_ARCHITECTURES " " names)
 target_compile_definitions(spmul_cuda_runtime PRIVATE "SPMUL_ARCHITECTURE_NAMES=\"${names} 90a-real\"")
 
-spmul_add_cuda_part(cuda_quantize SOURCES quantize_rows.cu)
-
 add_subdirectory(structured)
 add_subdirectory(general)

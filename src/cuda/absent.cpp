@@ -1,7 +1,7 @@
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/general/backend.hpp"
-#include "cuda/quantize_rows.hpp"
+#include "cuda/structured/quantize_rows.hpp"
 
 namespace spmul::cuda {
 namespace {

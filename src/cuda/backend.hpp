@@ -1,7 +1,7 @@
 // What the front door sees of CUDA. In a build without it, absent.cpp answers with an error that says so.
 #pragma once
 
-#include "core/structured_backend.hpp"
+#include "core/structured/backend.hpp"
 #include "cuda/card.hpp"
 
 namespace spmul::cuda {

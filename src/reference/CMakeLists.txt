@@ -1,2 +1,2 @@
-spmul_add_part(reference structured.cpp)
+add_subdirectory(structured)
 add_subdirectory(general)

@@ -21,6 +21,6 @@ function(spmul_add_test name)
 endfunction()
 
 add_subdirectory(cpu)
-add_subdirectory(structured)
-add_subdirectory(general)
+add_subdirectory(api/structured)
+add_subdirectory(api/general)
 add_subdirectory(dropin)

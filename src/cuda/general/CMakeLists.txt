@@ -5,10 +5,10 @@ spmul_add_cuda_part(cuda_general SOURCES
   dense_product.cu
   memory.cpp
   primitives.cu
-  spgemm.cu
-  spgemm_pattern.cu
-  spgemm_sliced.cu
-  spgemm_values.cu
+  spgemm/spgemm.cu
+  spgemm/pattern.cu
+  spgemm/sliced.cu
+  spgemm/values.cu
   spmm.cu
   spmv.cu)
 target_compile_options(spmul_cuda_general PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)

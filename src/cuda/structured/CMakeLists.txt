@@ -1,3 +1,7 @@
-spmul_add_cuda_part(cuda_structured
-  SOURCES backend.cpp choice.cpp cost.cpp hardware.cpp hopper_job.cpp tune.cpp compress.cu fp32.cu mma.cu prune.cu quantize.cu verdict.cu)
-spmul_add_cuda_part(cuda_hopper SOURCES narrow.cu wide.cu ARCHITECTURES 90a-real)
+spmul_add_cuda_part(cuda_structured SOURCES
+  backend.cpp prune.cu quantize_rows.cu verdict.cu
+  dispatch/choice.cpp dispatch/cost.cpp dispatch/hardware.cpp dispatch/tune.cpp
+  formats/quantized.cu formats/two_four.cu
+  sm80/fp32.cu sm80/mma.cu
+  sm90/job.cpp)
+spmul_add_cuda_part(cuda_sm90 SOURCES sm90/narrow.cu sm90/wide.cu ARCHITECTURES 90a-real)

@@ -3,8 +3,8 @@
 #include <unordered_map>
 
 #include "core/log.hpp"
-#include "cuda/structured/hardware.hpp"
-#include "cuda/structured/tune.hpp"
+#include "cuda/structured/dispatch/hardware.hpp"
+#include "cuda/structured/dispatch/tune.hpp"
 #include "cuda/structured/verdict.hpp"
 
 namespace spmul::cuda {

@@ -1,7 +1,7 @@
 // A product as the kernels receive it, with what the host can work out for them.
 #pragma once
 
-#include "core/product.hpp"
+#include "core/structured/product.hpp"
 
 namespace spmul::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/runtime.hpp"
-#include "cuda/structured/choice.hpp"
+#include "cuda/structured/dispatch/choice.hpp"
 
 namespace spmul::cuda {
 

@@ -1,7 +1,7 @@
 // 32 bytes of a dense row, which compress to one 16-byte vector of values and to whole bytes of one metadata word.
 #pragma once
 
-#include "core/group_rules.hpp"
+#include "core/structured/group_rules.hpp"
 #include "core/view.hpp"
 #include "cuda/structured/cells.cuh"
 

@@ -1,5 +1,5 @@
-spmul_add_test(cpu_test epilogue_test.cpp instruction_set_test.cpp multiply_test.cpp operands.cpp parallel_test.cpp
-  weights_test.cpp)
+spmul_add_test(cpu_test instruction_set_test.cpp parallel_test.cpp
+  structured/epilogue_test.cpp structured/multiply_test.cpp structured/operands.cpp structured/weights_test.cpp)
 
 # The emulated processor has nothing past SSE3, so a wider instruction that has leaked into shared code is fatal.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
@@ -10,4 +10,4 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT CMAKE_CXX_FLAGS MATCHES "-fs
     set_tests_properties(Emulated.RunsWithoutAvx PROPERTIES DISABLED ON)
   endif()
 endif()
-spmul_add_test(cpu_general_test general_test.cpp)
+spmul_add_test(cpu_general_test general/general_test.cpp)

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "api/operand.hpp"
-#include "core/packed_layout.hpp"
+#include "core/structured/formats/two_four.hpp"
 #include "core/view.hpp"
 #include "support/device.hpp"
 

@@ -1,0 +1,153 @@
+#include "api/structured/product_check.hpp"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "api/boundary.hpp"
+#include "api/operand.hpp"
+#include "api/structured/plan.hpp"
+#include "core/log.hpp"
+
+namespace spmul::api {
+namespace {
+
+void check_types(Type weight, const DenseOperand& input, Type out) {
+  if (input.view.type != weight) {
+    fail(Status::type, input.name, " has type ", input.view.type, "; expected the weight's, ", weight);
+  }
+  const auto expect = [&](bool is_supported, const auto&... supported) {
+    if (!is_supported) fail(Status::type, "out has type ", out, "; a product of ", weight, " gives ", supported...);
+  };
+  const bool is_wider_float = out == Type::fp16 || out == Type::bf16 || out == Type::fp32;
+  if (weight == Type::int8) {
+    expect(is_wider_float || out == Type::int32 || out == Type::int8, "int32, int8, fp16, bf16 or fp32");
+  } else if (is_fp8(weight)) {
+    expect(is_wider_float || is_fp8(out), "fp16, bf16, fp32, fp8_e4m3 or fp8_e5m2");
+  } else if (weight == Type::fp32) {
+    expect(out == Type::fp32, "fp32");
+  } else {
+    expect(out == weight || out == Type::fp32, weight, " or fp32");
+  }
+}
+
+void check_shapes(Side side, const PackedView& weight, const DenseOperand& input, const View& out) {
+  const bool is_left = side == Side::left;
+  const View x = is_left ? input.view.transposed() : input.view;
+  require(x.cols == weight.cols, input.name, " is ", shape_of(input.view), ", but the weight is ", shape_of(weight),
+          "; expected ", weight.cols, is_left ? " rows" : " columns");
+  require(x.batches == weight.batches || x.batches == 1 || weight.batches == 1, input.name, " has ", x.batches,
+          " batches, but the weight has ", weight.batches, "; expected equal counts, or 1");
+  // With one weight and one input, the batches may still differ in their epilogues.
+  const std::int64_t most = std::max(x.batches, weight.batches), batches = most > 1 ? most : out.batches;
+  const Shape expected = is_left ? Shape{batches, weight.rows, x.rows} : Shape{batches, x.rows, weight.rows};
+  require(shape_of(out) == expected, "out is ", shape_of(out), "; expected ", expected);
+}
+
+/// Gives the epilogue's operands the output's shape, as tokens by features.
+class Broadcaster {
+ public:
+  Broadcaster(Side side, const DenseOperand& out) : side_(side), out_(out), full_(shape_of(out.view)) {}
+
+  View anywhere(const spmul_dense* matrix, const char* name) const { return read(matrix, name, full_, false); }
+  View in_place(const spmul_dense* matrix, const char* name) const { return read(matrix, name, full_, true); }
+  View by_row(const spmul_dense* matrix, const char* name) const {
+    return read(matrix, name, {full_.batches, full_.rows, 1}, false);
+  }
+  View by_col(const spmul_dense* matrix, const char* name) const {
+    return read(matrix, name, {full_.batches, 1, full_.cols}, false);
+  }
+
+ private:
+  View read(const spmul_dense* matrix, const char* name, Shape largest, bool may_be_out) const {
+    if (matrix == nullptr) return {};
+    const DenseOperand operand = check_input(matrix, name);
+    View view = operand.view;
+    if (is_complex(view.type)) fail(Status::type, name, " has type ", view.type, "; expected a real type");
+    const auto fits = [](std::int64_t size, std::int64_t target) { return size == target || size == 1; };
+    require(fits(view.batches, largest.batches) && fits(view.rows, largest.rows) && fits(view.cols, largest.cols), name,
+            " is ", shape_of(view), "; expected a shape that broadcasts to ", largest);
+    require_same_device(operand, out_);
+    may_be_out ? require_same_or_disjoint(out_, operand) : require_disjoint(out_, operand);
+    view.batches = full_.batches;
+    view.rows = full_.rows;
+    view.cols = full_.cols;
+    return side_ == Side::left ? view.transposed() : view;
+  }
+
+  Side side_;
+  const DenseOperand& out_;
+  Shape full_;
+};
+
+Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const DenseOperand& out) {
+  const spmul_activation& a = options.activation;
+  require(a.kind >= SPMUL_IDENTITY && a.kind <= SPMUL_TANH, "activation.kind is ", a.kind,
+          "; expected one of spmul_activation_kind's values");
+  require(a.scale != 0 || a.upper_bound != 0,
+          "activation.scale and activation.upper_bound are 0, as if never set; "
+          "start from spmul_multiply_defaults() and set activation.kind");
+  require(options.beta == 0 || options.c != nullptr, "beta is ", options.beta, ", but there is no c to scale");
+
+  const Broadcaster broadcast(side, out);
+  const View by_row = broadcast.by_row(options.row_scale, "row_scale");
+  const View by_col = broadcast.by_col(options.col_scale, "col_scale");
+  const bool reads_c = options.beta != 0;
+  return {.alpha = options.alpha,
+          .beta = options.beta,
+          .feature_scale = side == Side::left ? by_row : by_col,
+          .token_scale = side == Side::left ? by_col : by_row,
+          .bias = broadcast.anywhere(options.bias, "bias"),
+          .c = reads_c ? broadcast.in_place(options.c, "c") : View{},
+          .beta_scale = reads_c ? broadcast.anywhere(options.beta_scale, "beta_scale") : View{},
+          .activation = {static_cast<Activation::Kind>(a.kind), a.threshold, a.upper_bound, a.slope, a.scale}};
+}
+
+Kernel kernel_from_environment() {
+  const char* value = std::getenv("SPMUL_KERNEL");
+  const std::string_view name = value == nullptr ? "" : value;
+  if (name == "narrow") return Kernel::narrow;
+  if (name == "wide") return Kernel::wide;
+  if (name == "mma") return Kernel::mma;
+  require(name.empty() || name == "auto", "SPMUL_KERNEL is '", name, "'; expected narrow, wide, mma or auto");
+  return Kernel::automatic;
+}
+
+Request check_request(const spmul_multiply_options& options, Device device) {
+  require(options.kernel >= SPMUL_KERNEL_AUTO && options.kernel <= SPMUL_KERNEL_MMA, "kernel is ", options.kernel,
+          "; expected one of spmul_kernel's values");
+  Request request;
+  request.kernel =
+      options.kernel == SPMUL_KERNEL_AUTO ? kernel_from_environment() : static_cast<Kernel>(options.kernel);
+  if (options.plan != nullptr) {
+    const PlanRecord record = PlanRecord::from(*options.plan);
+    if (const std::string mismatch = record.mismatch(device); mismatch.empty()) {
+      request.config = record.config;
+    } else {
+      logging::write(LogLevel::warning, mismatch, "; using the default kernel");
+    }
+  }
+  return request;
+}
+
+}  // namespace
+
+ProductCall check_product(Side side, const spmul_packed* weight, const spmul_dense* input, const spmul_dense* d,
+                          const spmul_multiply_options* options) {
+  const spmul_multiply_options given = read_options(options, spmul_multiply_defaults());
+  const PackedOperand w = check_packed(weight, "weight");
+  const DenseOperand x = check_input(input, side == Side::left ? "b" : "x");
+  const DenseOperand out = check_output(d, "out");
+  require_same_device(x, w);
+  require_same_device(out, w);
+  check_types(w.view.type, x, out.view.type);
+  check_shapes(side, w.view, x, out.view);
+  require_disjoint(out, x);
+  require_disjoint(out, w);
+
+  const auto oriented = [side](const View& view) { return side == Side::left ? view.transposed() : view; };
+  return {{w.device, given.stream},
+          {w.view, oriented(x.view), oriented(out.view), check_epilogue(side, given, out), given.fast != 0},
+          check_request(given, w.device)};
+}
+
+}  // namespace spmul::api

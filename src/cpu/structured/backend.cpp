@@ -1,0 +1,56 @@
+#include "cpu/structured/backend.hpp"
+
+#include "cpu/instruction_set.hpp"
+#include "cpu/structured/formats/two_four.hpp"
+#include "cpu/structured/multiply.hpp"
+
+namespace spmul::cpu {
+namespace {
+
+class Backend final : public StructuredBackend {
+  void prune(Queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method) const override {
+    cpu::prune(weight, pruned, pattern, method);
+  }
+
+  void check_async(Queue queue, const View& weight, Pattern pattern, PatternStatus status) const override {
+    const std::int64_t first = check(queue, weight, pattern);
+    if (status.is_bad != nullptr) *status.is_bad = first != no_bad_group ? 1 : 0;
+    if (status.first_group != nullptr) *status.first_group = first;
+  }
+
+  void compress_async(Queue queue, const View& weight, const PackedView& packed, PatternStatus status) const override {
+    check_async(queue, weight, packed.pattern, status);
+    cpu::compress(weight, packed);
+  }
+
+  void to_dense(Queue, const PackedView& packed, const View& weight) const override { cpu::to_dense(packed, weight); }
+
+  [[nodiscard]] std::int64_t check(Queue, const View& weight, Pattern pattern) const override {
+    return cpu::first_bad_group(weight, pattern);
+  }
+
+  [[nodiscard]] std::int64_t compress(Queue queue, const View& weight, const PackedView& packed) const override {
+    const std::int64_t first = check(queue, weight, packed.pattern);
+    if (first == no_bad_group) cpu::compress(weight, packed);
+    return first;
+  }
+
+  void multiply(Queue, const Product& product, const Request&) const override {
+    cpu::multiply(product, choose_kernel(product));
+  }
+
+  [[nodiscard]] std::string explain(Queue, const Product& product, const Request&) const override {
+    return cpu::explain(product);
+  }
+};
+
+}  // namespace
+
+const StructuredBackend& structured_backend() {
+  static const Backend backend;
+  return backend;
+}
+
+const char* instruction_set_name() { return name_of(instruction_set()); }
+
+}  // namespace spmul::cpu

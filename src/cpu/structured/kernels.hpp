@@ -1,0 +1,78 @@
+// What each instruction set provides. The code behind these tables is in vector/.
+#pragma once
+
+#include "core/structured/product.hpp"
+#include "cpu/instruction_set.hpp"
+
+namespace spmul::cpu {
+
+/// The part of a product's output that one task computes, over all of k. It starts at a strip's first row.
+struct Tile {
+  static constexpr int most_sums = 16384;  ///< 64 KiB of the stack.
+
+  std::int64_t batch, first_token, first_feature;
+  int tokens, features;
+};
+
+/// No kernel's order of summation depends on a tile's features, so those may follow the thread count.
+struct TileKernel {
+  const char* description = nullptr;
+  void (*run)(const Product& product, const Tile& tile) = nullptr;
+  int most_tokens = 0;
+  int token_multiple = 1;  ///< A tile's tokens take the room and the time of the next multiple.
+};
+
+/// Loops over `count` whole groups that lie back to back. A nibble takes a byte here.
+struct GroupKernels {
+  void (*prune_strip)(void* dense, int count);
+  /// Prunes square blocks, whose rows are `stride` elements apart. It may go on to a multiple of 16 blocks.
+  void (*prune_tile)(void* dense, int stride, int count);
+  /// Returns `count` if no group has too many nonzeros.
+  int (*first_bad)(const void* dense, int count);
+  void (*compress)(const void* dense, void* kept, std::uint8_t* nibbles, int count);
+  void (*expand)(const void* kept, const std::uint8_t* nibbles, void* dense, int count);
+};
+
+/// Loops for a quantized weight of one type. Values lie back to back, and `count` is a multiple of 32.
+struct LevelKernels {
+  std::uint32_t (*largest_key)(const void* values, int count);
+  void (*from_values)(const void* values, float scale, int bits, std::int8_t* levels, int count);
+  void (*to_values)(const std::int8_t* levels, float scale, void* values, int count);
+  /// The kept values of 32 rows and 64 columns of a record, in rows that are `stride` values apart.
+  void (*unpack)(const std::uint32_t* record, RecordLayout layout, int first_row, int first_group, void* values,
+                 std::ptrdiff_t stride);
+};
+
+/// Both multiplies work in fp32 vectors, which serve every type.
+struct Kernels {
+  TileKernel (*narrow)(Type type);  ///< Null where the processor cannot shuffle by a vector of indices.
+  TileKernel (*wide)(Type type);
+  GroupKernels (*groups)(Type type, Pattern pattern);
+  LevelKernels (*levels)(Type type);
+};
+
+namespace portable {
+extern const Kernels kernels;
+}
+
+#if SPMUL_X86
+namespace avx2 {
+extern const Kernels kernels;
+}
+
+namespace avx512 {
+extern const Kernels kernels;
+extern const TileKernel bf16_dot_kernel;  ///< Needs AVX512-BF16.
+extern const TileKernel int8_dot_kernel;  ///< Needs AVX512-VNNI.
+}  // namespace avx512
+#endif
+
+inline const Kernels& kernels_of([[maybe_unused]] InstructionSet set) {
+#if SPMUL_X86
+  if (set == InstructionSet::avx512) return avx512::kernels;
+  if (set == InstructionSet::avx2) return avx2::kernels;
+#endif
+  return portable::kernels;
+}
+
+}  // namespace spmul::cpu

@@ -1,0 +1,109 @@
+#include "cpu/structured/multiply.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/structured/strip.hpp"
+
+namespace spmul::cpu {
+namespace {
+
+/// Whether one thread would finish in about the time that others take to wake.
+bool is_small(const Product& product) {
+  // Counted in multiply-adds, of which unpacking a weight is worth about 2, and finishing an output 64.
+  const auto real = [](std::int64_t size) { return static_cast<double>(size); };
+  const double a_feature = real(product.weight.cols) * (real(product.tokens()) + 2) + 64 * real(product.tokens());
+  return real(product.batches()) * real(product.features()) * a_feature < 5e5;
+}
+
+/// Whether a type's dot product does more in a cycle than fp32 multiply-adds do. Intel's for bf16 does not.
+bool outruns_floats([[maybe_unused]] Type type) {
+#if SPMUL_X86
+  return type == Type::int8 || __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+/// Cuts the output into tiles of nearly one size. Their tokens never depend on the thread count, so nor do the bits.
+class Tiling {
+ public:
+  Tiling(const Product& product, const TileKernel& kernel)
+      : tokens_(product.tokens()),
+        features_(product.features()),
+        batches_(product.batches()),
+        threads_(is_small(product) ? 1 : thread_count()),
+        down_(ceil_div(tokens_, kernel.most_tokens)),
+        tile_tokens_(round_up(ceil_div(tokens_, down_), kernel.token_multiple)),
+        strips_(ceil_div(features_, Strip::rows)),
+        across_(ceil_div(strips_, Tile::most_sums / (tile_tokens_ * Strip::rows))) {
+    // Each tile copies its x, so more tiles cost a little. But they let a late or slow thread do fewer.
+    constexpr int tiles_a_thread = 4, least_strips = 4;
+    const std::int64_t rows = batches_ * down_;
+    if (threads_ == 1 || rows * across_ >= 2 * tiles_a_thread * threads_) return;
+    const std::int64_t rounds =
+        std::max(ceil_div(rows * across_, threads_),
+                 std::min<std::int64_t>(tiles_a_thread, rows * strips_ / least_strips / threads_));
+    across_ = std::clamp(rounds * threads_ / rows, across_, strips_);
+  }
+
+  [[nodiscard]] std::int64_t count() const { return batches_ * down_ * across_; }
+  [[nodiscard]] std::int64_t threads() const { return std::min(threads_, count()); }
+
+  /// Neighbours share their tokens, which so stay in cache while the weight streams past.
+  [[nodiscard]] Tile operator[](std::int64_t index) const {
+    const std::int64_t token = index / across_ % down_ * tile_tokens_;
+    const std::int64_t feature = first_feature(index % across_), end = first_feature(index % across_ + 1);
+    return {index / across_ / down_, token, feature, static_cast<int>(std::min(tile_tokens_, tokens_ - token)),
+            static_cast<int>(end - feature)};
+  }
+
+ private:
+  [[nodiscard]] std::int64_t first_feature(std::int64_t tile) const {
+    return std::min(features_, (tile * (strips_ / across_) + std::min(tile, strips_ % across_)) * Strip::rows);
+  }
+
+  std::int64_t tokens_, features_, batches_, threads_;
+  std::int64_t down_, tile_tokens_, strips_, across_;
+};
+
+}  // namespace
+
+const TileKernel* dot_kernel([[maybe_unused]] Type type) {
+#if SPMUL_X86
+  if (instruction_set() == InstructionSet::avx512) {
+    if (type == Type::bf16 && __builtin_cpu_supports("avx512bf16")) return &avx512::bf16_dot_kernel;
+    if (type == Type::int8 && __builtin_cpu_supports("avx512vnni")) return &avx512::int8_dot_kernel;
+  }
+#endif
+  return nullptr;
+}
+
+TileKernel choose_kernel(const Product& product) {
+  const Type type = product.weight.type;
+  const Kernels& kernels = kernels_of(instruction_set());
+  const TileKernel wide = kernels.wide(type);
+  // The wide kernel pays for unpacking each value and for its empty lanes, and needs two vectors of tokens to win.
+  const bool has_few_tokens = product.tokens() <= wide.token_multiple * 3 / 2;
+  if (const TileKernel* dot = dot_kernel(type); dot != nullptr && (has_few_tokens || outruns_floats(type))) return *dot;
+  return has_few_tokens && kernels.narrow != nullptr ? kernels.narrow(type) : wide;
+}
+
+void multiply(const Product& product, const TileKernel& kernel) {
+  const Tiling tiles(product, kernel);
+  if (tiles.threads() > 1) {
+    parallel_for(tiles.count(), [&](std::int64_t index, int) { kernel.run(product, tiles[index]); });
+  } else {
+    for (std::int64_t index = 0; index < tiles.count(); ++index) kernel.run(product, tiles[index]);
+  }
+}
+
+std::string explain(const Product& product) {
+  const TileKernel kernel = choose_kernel(product);
+  const Tiling tiles(product, kernel);
+  return concat("cpu: ", name_of(instruction_set()), ", ", kernel.description, "; tiles of ", tiles[0].tokens, " x ",
+                tiles[0].features, " outputs on ", tiles.threads(), tiles.threads() == 1 ? " thread" : " threads");
+}
+
+}  // namespace spmul::cpu

@@ -1,0 +1,99 @@
+// The order in which blocks, or clusters of them, visit the output's tiles.
+#pragma once
+
+#include <bit>
+#include <cmath>
+
+#include "core/error.hpp"
+#include "core/structured/product.hpp"
+#include "cuda/card.hpp"
+#include "cuda/structured/dispatch/tiles.hpp"
+
+namespace spmul::cuda {
+
+/// Where a tile starts.
+struct Origin {
+  int batch, feature, token;
+};
+
+/// Divides numbers below 2^31 by multiplying. A GPU has no division, and a short kernel waits for its first tile's
+/// place.
+class Divisor {
+ public:
+  explicit Divisor(std::int64_t value = 1)
+      : value_(value),
+        shift_(31 + std::bit_width(value_ - 1)),
+        multiplier_(ceil_div(std::uint64_t{1} << shift_, value_)) {}
+
+  /// Returns the quotient, and leaves the remainder.
+  SPMUL_HOST_DEVICE std::uint32_t divide(std::uint32_t& number) const {
+    const auto quotient = static_cast<std::uint32_t>(std::uint64_t{number} * multiplier_ >> shift_);
+    number -= quotient * value_;
+    return quotient;
+  }
+
+ private:
+  std::uint32_t value_, shift_, multiplier_;
+};
+
+/// A step is one cluster's tiles. Steps sweep all the tokens for one group of features before they start the next, so
+/// the steps in flight form a compact patch whose operands stay in L2.
+class Schedule {
+ public:
+  /// `blocks_at_once` is how many tiles the card works on together. If all of x stays in L2, a group is one step wide,
+  /// so that the tiles that share a weight run side by side and it is read once.
+  Schedule(const Product& product, const Config& config, int blocks_at_once, bool x_stays_in_l2 = false)
+      : step_features_(config.tile_features * config.cluster_features),
+        step_tokens_(config.tile_tokens * config.cluster_tokens) {
+    const std::int64_t feature_steps = ceil_div(product.features(), step_features_);
+    const std::int64_t token_steps = ceil_div(product.tokens(), step_tokens_);
+    const std::int64_t steps = product.batches() * feature_steps * token_steps;
+    require(steps * config.cluster_size() <= most_blocks, "out has ", steps,
+            " tiles, more than one launch can hold; multiply fewer batches at a time");
+    steps_ = static_cast<int>(steps);
+    // The patch reads least when it takes as many bytes of weight as of x, and a feature has 9/16 of a token's.
+    const double best_features = std::sqrt(16.0 / 9 * blocks_at_once * config.tile_features * config.tile_tokens);
+    const auto groups = std::max<std::int64_t>(std::lround(static_cast<double>(product.features()) / best_features), 1);
+    group_width_ = x_stays_in_l2 ? 1 : ceil_div(feature_steps, groups);
+    full_groups_ = feature_steps / group_width_;
+    by_batch_ = Divisor(feature_steps * token_steps);
+    by_group_ = Divisor(group_width_ * token_steps);
+    by_width_ = Divisor(group_width_);
+    by_last_width_ = Divisor(std::max<std::int64_t>(feature_steps % group_width_, 1));
+  }
+
+  [[nodiscard]] SPMUL_HOST_DEVICE int steps() const { return steps_; }
+
+  /// The first tile of a step. The cluster's others may lie outside the output.
+  [[nodiscard]] SPMUL_HOST_DEVICE Origin origin(std::uint32_t step) const {
+    const std::uint32_t batch = by_batch_.divide(step), group = by_group_.divide(step);
+    const std::uint32_t token_step = group < full_groups_ ? by_width_.divide(step) : by_last_width_.divide(step);
+    return {static_cast<int>(batch), static_cast<int>((group * group_width_ + step) * step_features_),
+            static_cast<int>(token_step * step_tokens_)};
+  }
+
+ private:
+  /// Leaves a persistent block room to count past the end.
+  static constexpr std::int64_t most_blocks = (std::int64_t{1} << 31) - 65536;
+
+  std::uint32_t step_features_, step_tokens_;
+  std::uint32_t group_width_ = 1, full_groups_ = 0;
+  Divisor by_batch_, by_group_, by_width_, by_last_width_;
+  int steps_ = 0;
+};
+
+/// How the blocks of a cluster share a tile's stages along k, and then the adding up of its rows of warps.
+struct Split {
+  int parts;
+  std::array<int, Card::max_cluster + 1> starts{};  ///< The first stage of each part, and the last one's end.
+  int owned_rows;
+  std::array<std::uint8_t, WarpGrid::most_warps> owners{};
+
+  Split(std::int64_t k_stages, int part_count, WarpGrid warps)
+      : parts(part_count), owned_rows(warps.owned_rows(parts)) {
+    for (int part = 0; part <= parts; ++part) starts.at(part) = static_cast<int>(k_stages * part / parts);
+    for (int row = 0; row < warps.along_features; ++row) owners.at(row) = row / owned_rows;
+  }
+};
+
+}  // namespace spmul::cuda

@@ -1,0 +1,1 @@
+spmul_add_part(reference_structured backend.cpp)

@@ -1,6 +1,0 @@
-spmul_add_test(structured_tests
-  arguments_test.cpp fuzz_test.cpp layout_test.cpp multiply_test.cpp quantize_rows_test.cpp trial.cpp weights_test.cpp)
-spmul_add_test(quantized_tests quantized_test.cpp)
-if(SPMUL_HAS_CUDA)
-  target_sources(structured_tests PRIVATE choice_test.cpp streams_test.cpp)
-endif()
