@@ -1,0 +1,164 @@
+"""A language model writes its own text, for calibration and for distillation."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from spmul.models import _prompts
+
+# Families of models have different names for it.
+_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+# cuDNN's attention builds a kernel for each new length, and every step has a new length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# A step costs the host the same for any batch, so a GPU takes all that fits. A CPU gains little past 64 rows.
+_MOST_ROWS = {"cuda": 8192, "cpu": 64}
+_GPU_MEMORY_SHARE = 0.75
+_CPU_MEMORY = 2 << 30
+# A row's logits, their probabilities in fp32, and the running sums of those.
+_BYTES_PER_LOGIT = 12
+
+
+@torch.no_grad()
+def write(
+    model: Any,
+    tokenizer: Any,
+    *,
+    tokens: int,
+    length: int,
+    chat_share: float = 0.5,
+    seeds: Tensor | None = None,
+    seed: int = 0,
+    deadline: float = math.inf,
+    progress: Callable[[int], object] = lambda tokens: None,
+) -> Tensor:
+    """At least `tokens` tokens that the model samples where it lies, as `[rows, length]` on the CPU.
+
+    Args:
+        chat_share: The share of the rows that are conversations, if there is a chat template. They are spread evenly.
+        seeds: The tokens of a text, whose passages the prose continues.
+        seed: The same seed gives the same text.
+        deadline: A `time.monotonic()` at which to stop early, with fewer rows. If even the first batch is not
+            finished by then, its rows come back shorter.
+        progress: Is told of each further count of tokens.
+    """
+    random = torch.Generator().manual_seed(seed)
+    stops = torch.tensor(_prompts.stop_tokens(model, tokenizer), dtype=torch.long, device=model.device)
+    left, most = math.ceil(tokens / length), _rows_that_fit(model, length)
+    batches: list[Tensor] = []
+    while left > 0:
+        began, rows = time.monotonic(), math.ceil(left / math.ceil(left / most))
+        prompts = _prompts.prose(tokenizer, rows, length, seeds, random)
+        if tokenizer.chat_template and chat_share:
+            is_chat = (torch.arange(rows + 1) * chat_share).ceil().diff() > 0
+            prompts[is_chat] = _prompts.conversations(tokenizer, int(is_chat.sum()), length)
+        try:
+            batch = _fill(model, prompts, stops, torch.rand(length, rows, 1, generator=random), deadline, progress)
+        except torch.OutOfMemoryError:
+            if rows == 1:
+                raise
+            most = rows // 2
+            continue
+        if batch.shape[1] == length or not batches:
+            batches.append(batch)
+        left -= rows
+        if 2 * time.monotonic() - began > deadline:  # Another batch would not finish.
+            break
+    return torch.cat(batches)
+
+
+def _rows_that_fit(model: Any, length: int) -> int:
+    config, device = model.config.get_text_config(), model.device
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    cached = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_width
+    row = length * cached * model.dtype.itemsize + config.vocab_size * _BYTES_PER_LOGIT
+    memory = _CPU_MEMORY
+    if device.type == "cuda":
+        # Not the memory that is free, which changes from run to run, and would change the text with it.
+        size = torch.cuda.get_device_properties(device).total_memory - model.get_memory_footprint()
+        memory = int(_GPU_MEMORY_SHARE * size)
+    return max(1, min(_MOST_ROWS[device.type], int(memory // row)))
+
+
+def _fill(
+    model: Any, prompts: Tensor, stops: Tensor, draws: Tensor, deadline: float, progress: Callable[[int], object]
+) -> Tensor:
+    """Fills the prompts' gaps, all rows in step. Nothing here waits for the GPU."""
+    prompts, draws = prompts.to(model.device), draws.to(model.device)
+    length, forward = len(draws), _CachedForward(model, len(draws))
+    text = prompts[:, :length].clone()
+    place = torch.ones_like(text[:, :1])  # Where each row is in its prompt.
+    written = torch.zeros_like(place)  # How much of its present gap it has filled.
+    with sdpa_kernel(_ATTENTION):
+        for position in range(1, length):
+            sums = forward(text[:, :position]).softmax(-1, dtype=torch.float32).cumsum_(-1)
+            sampled = torch.searchsorted(sums, draws[position] * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)
+            given = prompts.gather(1, place)
+            place += (given < 0) & ((sampled == stops).any(1, keepdim=True) | (written >= -given))
+            given = prompts.gather(1, place)
+            text[:, position : position + 1] = torch.where(given < 0, sampled, given)
+            written = (written + 1) * (given < 0)
+            place += given >= 0
+            progress(len(text))
+            if time.monotonic() > deadline:
+                return text[:, : position + 1].cpu()
+    return text.cpu()
+
+
+class _CachedForward:
+    """Gives the logits of the token after a text that has grown by one token since the last call."""
+
+    def __init__(self, model: Any, length: int) -> None:
+        arguments = inspect.signature(model.forward).parameters
+        self._model, self._length = model, length
+        self._name = next((name for name in _CACHE_NAMES if name in arguments), None)
+        self._cache: Any = None
+
+    def __call__(self, text: Tensor) -> Tensor:
+        if self._name is None:
+            output = self._model(text)
+        else:
+            output = self._model(text[:, -1:], use_cache=True, **{self._name: self._cache})
+            if self._cache is None:  # The model has made the kind of cache that its family needs.
+                _preallocate(getattr(output[self._name], "layers", []), self._length)
+            self._cache = output[self._name]
+        logits: Tensor = output.logits[:, -1]
+        return logits
+
+
+def _preallocate(layers: list[Any], length: int) -> None:
+    for index, layer in enumerate(layers):
+        never_slides = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window > length
+        if (type(layer) is DynamicLayer or never_slides) and layer.is_initialized:
+            layers[index] = _PreallocatedLayer(layer.keys, layer.values, length)
+
+
+class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
+    """Keys and values that grow in place.
+
+    transformers' dynamic layer copies itself at each step. Its static one needs a mask, which rules out flash
+    attention and makes it copy the heads that several queries share.
+    """
+
+    def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
+        super().__init__()
+        self.lazy_initialization(keys, values)
+        self._stores = [part.new_empty(*part.shape[:2], length, part.shape[3]) for part in (keys, values)]
+        self.update(keys, values)
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        for store, part in zip(self._stores, (keys, values), strict=True):
+            store[:, :, start:end] = part
+        self.keys, self.values = (store[:, :, :end] for store in self._stores)
+        return self.keys, self.values
