@@ -1,30 +1,50 @@
 """Finds a checkpoint by its path or by its name on Hugging Face."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from spmul._core.errors import ArgumentError, Error
-from spmul._core.extras import require
 
 
 class OfflineError(Error, ConnectionError):
-    """The hub cannot be reached, and the model is not in its cache."""
+    """The hub cannot be reached, and what was asked for is not in its cache."""
 
 
-def find_checkpoint(model: str, files: Sequence[str] = ("config.json", "model*.safetensors*")) -> Path:
-    """The file or folder that `model` names. A model on the hub is downloaded first, as far as `files` says."""
+@contextmanager
+def asking_the_hub(name: str) -> Iterator[None]:
+    """Turns a failed download into an `ArgumentError` or an `OfflineError`, with the hub's whole reason."""
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Each release of the client has another HTTP library, whose errors it passes on.
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise  # The cache's disk is at fault.
+        # The client reports a lost connection, and some refusals such as 403 and 429, as a miss in its cache.
+        cause = (error.__cause__ or error) if isinstance(error, LocalEntryNotFoundError) else error
+        reason = " ".join(str(cause).split())
+        status = cause.response.status_code if isinstance(cause, HfHubHTTPError) else 0
+        if status == 401:  # The hub answers a misspelt name so too, to keep private names secret.
+            reason = f"it is not found, or needs a login (hf auth login). {reason}"
+        if 400 <= status < 500 or isinstance(cause, HFValidationError):
+            raise ArgumentError(f"{name} is not a folder, and Hugging Face does not give it: {reason}") from error
+        raise OfflineError(f"{name} is not a folder, and Hugging Face cannot be reached: {reason}") from error
+
+
+def find_checkpoint(
+    model: str, files: Sequence[str] = ("config.json", "model*.safetensors*"), ignore: Sequence[str] = ("*/*",)
+) -> Path:
+    """The file or folder that `model` names. A hub model's `files` are downloaded first, but for those in `ignore`."""
     path = Path(model).expanduser()
     if path.exists():
         return path
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) or model.endswith((".safetensors", ".json")):
         raise ArgumentError(f"there is no file or folder {model}")
-    hub = require("huggingface_hub", f"{model} is not a folder, and downloading it")
-    errors = require("huggingface_hub.errors", "downloading")
-    try:
-        return Path(hub.snapshot_download(model, allow_patterns=list(files), ignore_patterns="*/*"))
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError) as error:
-        raise OfflineError(f"{model} is not a folder, and Hugging Face cannot be reached") from error
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).splitlines()[0]
-        raise ArgumentError(f"{model} is not a folder, and Hugging Face does not give it: {reason}") from error
+    from huggingface_hub import snapshot_download
+
+    with asking_the_hub(model):
+        return Path(snapshot_download(model, allow_patterns=list(files), ignore_patterns=list(ignore)))

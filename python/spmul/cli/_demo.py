@@ -9,7 +9,7 @@ from rich.text import Text
 from spmul._bench.demo.layers import Role, random_roles, roles_in
 from spmul._bench.demo.trial import Trial, run_trial
 from spmul._core.arrays import Type, destination, library_named, type_of
-from spmul._core.errors import MissingExtraError, choose
+from spmul._core.errors import choose
 from spmul._core.extras import install_command, is_installed
 from spmul._io.hub import OfflineError, find_checkpoint
 from spmul.cli._options import DeviceChoice, DeviceOption, choose_device, describe_device
@@ -23,9 +23,7 @@ def _load(model: str) -> tuple[str, list[Role]]:
     try:
         return model, roles_in(find_checkpoint(model))
     except OfflineError as error:
-        note(f"No network: {error}. Using random weights of distilgpt2's shapes.")
-    except MissingExtraError as error:
-        note(f"{error}. Using random weights of distilgpt2's shapes.")
+        note(f"No network, so this uses random weights of distilgpt2's shapes. {error}")
     return "random weights", random_roles()
 
 
