@@ -2,13 +2,14 @@
 
 import os
 import sys
+import traceback
 from typing import Annotated, NoReturn
 
 import typer
 
 import spmul
 from spmul.cli import _bench, _demo, _doctor, _dropin, _inspect, _models, _multiply, _tune
-from spmul.cli._terminal import messages
+from spmul.cli._terminal import escape_all_output, messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,16 +47,18 @@ def _is_for_the_user(error: Exception) -> bool:
 
 
 def _stop(message: str, status: int) -> NoReturn:
-    messages.print(" ".join(message.split()), style="red", markup=False, soft_wrap=True)
+    messages.print(" ".join(message.split()), style="red", soft_wrap=True)
     sys.exit(status)
 
 
 def main() -> None:
+    escape_all_output()
     try:
         app(prog_name="spmul")
     except KeyboardInterrupt:
         _stop("interrupted", 130)
     except Exception as error:
         if not _is_for_the_user(error):
+            sys.excepthook = traceback.print_exception  # Python's own hook adds colours, which would be spelled out.
             raise
         _stop(f"error: {str(error) or type(error).__name__}", 1)
