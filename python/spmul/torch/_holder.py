@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import spmul
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured.formats.quantized import PLAIN, Quantization
-from spmul.torch import _low_bits, _ops
+from spmul.torch import _low_bits, _ops, _tracing
 from spmul.torch._options import check_compatible, float_type
 
 Holder = TypeVar("Holder", bound="WeightHolder")
@@ -136,7 +136,7 @@ class WeightHolder(nn.Module):
     def _clear_pruned(self) -> None:
         """Undoes such moves for code that reads the parameter itself. A sharded parameter is left to its wrapper."""
         weight = self._parameters.get("weight")
-        if type(weight) is nn.Parameter and weight.shape == self.mask.shape and not _ops.is_tracing():
+        if type(weight) is nn.Parameter and weight.shape == self.mask.shape and not _tracing.is_tracing():
             with torch.inference_mode(weight.is_inference()):
                 weight.data.masked_fill_(~self.mask, 0)
 

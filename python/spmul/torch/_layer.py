@@ -10,7 +10,7 @@ import spmul
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured.formats.quantized import PLAIN, Quantization
-from spmul.torch import _low_bits, _ops, _sources
+from spmul.torch import _low_bits, _ops, _sources, _tracing
 from spmul.torch._options import QUANTIZED_TYPES, as_tensor, eight_bit_type, float_type, prune_method, quantization_of
 from spmul.torch._state import SavedWeight
 from spmul.torch._weight_view import WeightView
@@ -133,7 +133,7 @@ class SparseLinear(SavedWeight):
         """A trainable layer's parameter. A frozen layer gives a stand-in that holds no memory."""
         if self.trainable:
             return self._parameter()
-        if _ops.is_tracing() or _ops.is_transformed():
+        if _tracing.is_tracing() or _tracing.is_transformed():
             return self._oriented(self.to_dense())
         shape = (self.out_features, self.in_features)
         return self._oriented(WeightView(self, shape, dtype=self._dtype, device=self._packed.device))
@@ -141,7 +141,7 @@ class SparseLinear(SavedWeight):
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ costs as much as the rest of this path, so the dictionaries are read directly.
         bias = self._parameters["bias"]
-        if not self.trainable and _ops.is_plain_call(input, bias):
+        if not self.trainable and _tracing.is_plain_call(input, bias):
             buffers: dict[str, Any] = self._buffers
             return _ops.multiply(
                 input,
@@ -161,9 +161,9 @@ class SparseLinear(SavedWeight):
         if x.is_nested:  # nn.TransformerEncoder makes these from padded batches.
             parts = [self._multiply(part, bias) for part in x.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=x.layout)
-        if _ops.is_transformed():
+        if _tracing.is_transformed():
             return nn.functional.linear(x, self._masked() if self.trainable else self.to_dense(), bias)
-        autocast = _ops.autocast_type(x)
+        autocast = _tracing.autocast_type(x)
         if autocast is not None:
             x = x.to(autocast)
         if self.trainable:

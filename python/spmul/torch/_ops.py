@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import spmul
 from spmul import _native
@@ -19,6 +18,7 @@ from spmul._structured import weight as _weights
 from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul._structured.formats.two_four import WEIGHT_TYPES
 from spmul._structured.settings import settings
+from spmul.torch._tracing import is_transformed, needs_operator
 
 _TYPES = {getattr(torch, element.name): int(element) for element in WEIGHT_TYPES}
 _SETTINGS = {dtype: settings(None, dtype, None, False, None) for dtype in _TYPES}
@@ -207,7 +207,7 @@ def _differentiable(
         backward = staticmethod(differentiate)
 
     def call(x: Tensor, *rest: Any) -> Tensor:
-        y: Tensor = operator(x, *rest) if _needs_operator(x) else SparseProduct.apply(x, *rest)
+        y: Tensor = operator(x, *rest) if needs_operator(x) else SparseProduct.apply(x, *rest)
         return y
 
     return call
@@ -215,38 +215,3 @@ def _differentiable(
 
 linear = _differentiable(_linear, _multiply_packed, _save_linear, _linear_backward)
 pruned_linear = _differentiable(_pruned_linear, _multiply_pruned, _save_pruned_linear, _pruned_linear_backward)
-
-
-def is_tracing() -> bool:
-    """Whether a compiler, a tracer or a mode such as fake tensors needs to see operators."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-    )
-
-
-def _needs_operator(x: Tensor) -> bool:
-    return is_tracing() or type(x) is not Tensor or x.is_meta
-
-
-def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether `multiply` is all that a layer's call comes to."""
-    return not (
-        _needs_operator(x)
-        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-        or torch._C._is_any_autocast_enabled()
-        or is_transformed()
-        or x.is_nested
-    )
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work. Neither can use these operators' gradients."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def autocast_type(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    is_cast = kind != "meta" and x.is_floating_point() and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else None

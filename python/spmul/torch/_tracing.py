@@ -1,0 +1,40 @@
+"""What PyTorch is doing around a layer's call: tracing, transforming or casting."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def is_tracing() -> bool:
+    """Whether a compiler, a tracer or a mode such as fake tensors needs to see operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def needs_operator(x: Tensor) -> bool:
+    return is_tracing() or type(x) is not Tensor or x.is_meta
+
+
+def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether `multiply` is all that a layer's call comes to."""
+    return not (
+        needs_operator(x)
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or torch._C._is_any_autocast_enabled()
+        or is_transformed()
+        or x.is_nested
+    )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work. Neither can use these operators' gradients."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_cast = kind != "meta" and x.is_floating_point() and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else None
