@@ -2,6 +2,8 @@
 
 import gzip
 import random
+import re
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -28,19 +30,27 @@ def damaged(rng, content, start=0):
     return bytes(data)
 
 
+def whole(word):
+    number = Fraction(word)
+    assert number.denominator == 1
+    return int(number)
+
+
 def read_plainly(content):
     """The matrix as {(row, column): value}, by Python's own conversions, which take a whole word or nothing."""
     banner, *lines = content.lower().splitlines()
     _, _, layout, field, symmetry = banner.decode().split()
-    sizes, *entries = filter(None, (line.partition(b"%")[0].decode("latin-1").split() for line in lines))
+    uncommented = (re.split(r"(?<!\S)%", line.decode(errors="replace"))[0] for line in lines)
+    sizes, *entries = filter(None, (line.replace("d", "e").split() for line in uncommented))
+    sizes = [whole(word) for word in sizes]
     if layout == "array":
-        places = [(row, column) for column in range(int(sizes[1])) for row in range(int(sizes[0]))]
+        places = [(row, column) for column in range(sizes[1]) for row in range(sizes[0])]
     else:
-        places = [(int(words.pop(0)) - 1, int(words.pop(0)) - 1) for words in entries]
-        assert len(places) == int(sizes[2])
+        places = [(whole(words.pop(0)) - 1, whole(words.pop(0)) - 1) for words in entries]
+        assert len(places) == sizes[2]
     matrix = {}
     for place, words in zip(places, entries, strict=True):
-        parts = [int(word) if field == "integer" else float(word.replace("d", "e")) for word in words]
+        parts = [whole(word) if field == "integer" else float(word) for word in words]
         assert len(parts) == {"pattern": 0, "complex": 2}.get(field, 1)
         value = complex(*parts) if field == "complex" else (parts or [1])[0]
         matrix[place] = matrix.get(place, 0) + value

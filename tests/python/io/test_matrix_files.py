@@ -3,16 +3,20 @@
 import bz2
 import gzip
 import io
+import lzma
 import os
+import pickle
+import tarfile
 import zipfile
 
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse as sp
 
 import spmul
-from spmul._io.matrices import market_entries
+from spmul._io.matrices import market
 
 CLEAN = "%%MatrixMarket matrix coordinate real general\n% a note\n2 3 3\n1 1 2.5\n2 2 150.0\n1 3 -0.25\n"
 CLEAN_MATRIX = [[2.5, 0, -0.25], [0, 150, 0]]
@@ -29,7 +33,7 @@ def read(tmp_path):
 
 @pytest.fixture(params=[1, 1 << 22], ids=["line by line", "one block"])
 def any_block_size(request, monkeypatch):
-    monkeypatch.setattr(market_entries, "BLOCK_CHARACTERS", request.param)
+    monkeypatch.setattr(market, "BLOCK_CHARACTERS", request.param)
 
 
 def dense(matrix):
@@ -71,6 +75,11 @@ SPELLINGS = {
     "leading zeros": CLEAN.replace("2 2 150.0", "02 002 0150."),
     "comments among entries": CLEAN.replace("2.5\n", "2.5 % inf\n% more\n"),
     "one percent": CLEAN[1:],
+    "float": CLEAN.replace("real", "float"),
+    "indices with exponents": CLEAN.replace("2 3 3", "2e+00 3.0 3").replace("1 3 ", "1.000000e+00 0.3D1 "),
+    "long exponent": CLEAN.replace("150.0", "1.5e+002"),
+    "utf-16 in gzip": gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+    "xz": lzma.compress(CLEAN.encode()),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
 }
@@ -99,6 +108,9 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(read, any_block_size, s
         (["matrix array integer general", "2 1", "1", str(2**64 - 1)], np.array([[1], [2**64 - 1]], np.uint64)),
         (["vector array real general", "2", "7", "8"], [[7.0], [8]]),
         (["vector coordinate real general", "3 2", "3 7", "1 8"], [[8.0], [0], [7]]),
+        (["vector coordinate pattern general", "3 2", "% note", " 3", "1"], [[1.0], [0], [1]]),
+        (["matrix array float skew-symmetric", "1 1"], [[0.0]]),
+        (["matrix array integer general", "3 1", "1e+05", "-2.0", "9007199254740993.0"], [[10**5], [-2], [2**53 + 1]]),
     ],
 )
 def test_each_field_and_symmetry(read, any_block_size, lines, expected):
@@ -113,11 +125,12 @@ def test_each_field_and_symmetry(read, any_block_size, lines, expected):
         (CLEAN.replace("real", "quaternion"), "line 1: .*field is 'quaternion'"),
         (CLEAN.replace(" general", ""), "line 1: the banner must name"),
         (CLEAN.replace("general", "symmetric"), "line 3: .*must be square"),
-        (CLEAN.replace("2 3 3", "2 -3 3"), "line 3: the number of columns is '-3'"),
-        (CLEAN.replace("2 3 3", f"{2**40} 3 3"), f"line 3: the number of rows is '{2**40}'; expected 0 to 2147482624"),
-        (CLEAN.replace("2 3 3", "2 3"), "line 3: expected the sizes"),
+        (CLEAN.replace("2 3 3", "2 -3 3"), "line 3: the number of columns '-3' is out of range"),
+        (CLEAN.replace("2 3 3", f"{2**40} 3 3"), f"line 3: the number of rows '{2**40}' .*; expected 0 to 2147482624"),
+        (CLEAN.replace("2 3 3", "2 3"), "line 3: expected number of rows, number of columns, number of entries"),
+        (text("matrix array real general", "% note"), "line 2: expected the sizes, found the end"),
         (CLEAN.replace("2 3 3", "2 3 2"), "line 6: more entries than the 2"),
-        (CLEAN.replace("2 3 3", f"2 3 {10**15}"), f"line 6: the file ends after 3 of the {10**15}"),
+        (CLEAN.replace("2 3 3", f"2 3 {10**15}"), f"line 6: the file ends after 3 entries, of the {10**15}"),
         (CLEAN.replace("2 2 ", "3 2 "), "line 5: the row '3' is out of range"),
         (CLEAN.replace("2 2 ", "\n% gap\n2 0 "), "line 7: the column '0' is out of range"),
         (CLEAN.replace("2 2 ", "2 2.5 "), "line 5: the column is '2.5'"),
@@ -125,15 +138,24 @@ def test_each_field_and_symmetry(read, any_block_size, lines, expected):
         (CLEAN.replace("150.0", "1e400").replace("2.5", "inf"), "line 5: the value '1e400' is out of range"),
         (CLEAN.replace("150.0", "1 2"), "line 5: expected row, column, value"),
         (CLEAN.replace("150.0", ""), "line 5: expected row, column, value"),
-        (CLEAN.replace("real", "integer"), "line 4: the value is '2.5'"),
+        (CLEAN.replace("real", "integer"), "line 4: the integer value is '2.5'; expected a whole number"),
+        (CLEAN.replace("150.0", "50%"), "line 5: the value is '50%'; .*no percent sign"),
+        (CLEAN.replace("150.0", "50 %"), "line 5: expected row, column, value .*found '2 2 50 %'"),
+        (CLEAN.replace("2 2 ", f"{2**40} 2 "), f"line 5: the row '{2**40}' is out of range"),
+        (CLEAN.replace("2 2 ", "1e999999999 2 "), "line 5: the row '1e999999999' is out of range"),
+        (CLEAN.replace("2 2 ", "1e-999999999 2 "), "line 5: the row is '1e-999999999'"),
+        (text("matrix coordinate integer general", "1 1 2", "1 1 -1", f"1 {2**31} 1"), "line 4: the column .*range"),
+        (CLEAN.replace("2 2 ", "nan 2 "), "line 5: the row is 'nan'"),
+        (text("vector coordinate pattern general", "2000000 1", "1.23457e+06"), "line 3: .*may have been rounded"),
+        (text("vector coordinate integer general", "2 2", "1 1", "3 1"), "line 4: the row '3' is out of range"),
         (CLEAN.replace("real", "pattern"), "line 4: expected row, column"),
-        (text("matrix array real general", "1000000 1000000", "1"), "line 3: the file ends after 1 of"),
+        (text("matrix array real general", "1000000 1000000", "1"), "line 3: the file ends after 1 entries"),
         (text("matrix array real general", "2 1", "1 2"), "line 3: expected one value a line"),
         (text("matrix array pattern general", "1 1"), "line 1: .*'pattern'"),
         (text("matrix array integer general", "1 1", str(2**64)), "line 3: .*out of range"),
         (text("matrix array integer general", "2 1", str(2**63), "-1"), "64-bit"),
         (text("matrix array integer skew-symmetric", "2 2", str(-(2**63))), "line 3: .*out of range"),
-        (text("vector array real symmetric", "1", "1"), "line 1: a vector cannot be symmetric"),
+        (text("vector array real symmetric", "1", "1"), "line 1: a file cannot be both 'vector' and 'symmetric'"),
         (text("matrix coordinate real symmetric", "2 2 2", "1 2 1", "2 1 1"), r"both \(2, 1\) and \(1, 2\)"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-6], "damaged or cut short"),
     ],
@@ -151,6 +173,70 @@ def test_an_invalid_file_is_refused_with_its_line_and_cause(read, any_block_size
 def test_a_value_with_a_readable_start_is_not_cut_short(read, value):
     with pytest.raises(spmul.Error, match="line 5: the value is"):
         read(CLEAN.replace("150.0", value))
+
+
+def test_an_index_as_r_writes_it(tmp_path):
+    (tmp_path / "m.mtx").write_text(text("matrix coordinate real general", "2e+05 1e+05 1", "1e+05 1e+05 7"))
+    found = spmul.read_matrix(tmp_path / "m.mtx").to_scipy()
+    assert (found.shape, found.row.tolist(), found.col.tolist()) == ((200000, 100000), [99999], [99999])
+
+
+def written_by(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def pack_in_tar(file):
+    with tarfile.open(fileobj=file, mode="w:gz") as archive:
+        (member := tarfile.TarInfo("m/m.mtx")).size = len(CLEAN)
+        archive.addfile(member, io.BytesIO(CLEAN.encode()))
+
+
+def pack_in_zip(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("m.mtx", CLEAN)
+
+
+def harwell_boeing():
+    scipy.io.hb_write(file := io.StringIO(), sp.csc_array(CLEAN_MATRIX))
+    return file.getvalue()
+
+
+OTHER_FORMATS = {
+    r"MATLAB \.mat file; read it with scipy\.io\.loadmat": written_by(lambda file: scipy.io.savemat(file, {"a": 1})),
+    r"MATLAB \.mat": written_by(lambda file: scipy.io.savemat(file, {"a": sp.csc_array(CLEAN_MATRIX)}, format="4")),
+    "HDF5.*h5py": b"MATLAB 7.3 MAT-file".ljust(512) + b"\x89HDF",
+    "Harwell-Boeing.*hb_read": harwell_boeing(),
+    "Rutherford-Boeing": "title\r\n  3  1  1  1\r\npsa    2    2    1    0\r\n(3I2) (1I2)\r\n",
+    "tar archive; unpack": written_by(pack_in_tar),
+    r"zip archive of m\.mtx.*unzip": written_by(pack_in_zip),
+    "edge list.*loadtxt": "# FromNodeId\tToNodeId\n0\t1\n",
+    "CSV table": "source,target,weight\r\n0,1,0.5\r\n",
+    "pickle": pickle.dumps(CLEAN_MATRIX),
+    "git lfs pull": "version https://git-lfs.github.com/spec/v1\n",
+    "web page": "\n<!DOCTYPE html>",
+}
+
+
+@pytest.mark.parametrize("message", OTHER_FORMATS)
+def test_another_format_is_named_with_what_to_do(read, message):
+    with pytest.raises(spmul.FormatError, match=message):
+        read(OTHER_FORMATS[message])
+
+
+@pytest.mark.parametrize("name", ["w.smtx.mtx", "w.smtx.mtx.gz", "w.smtx.npz", "w.npy.mtx", "W.MTX"])
+def test_any_name_that_is_written_is_read(tmp_path, name):
+    spmul.write_matrix(tmp_path / name, sp.coo_array(CLEAN_MATRIX))
+    assert spmul.read_matrix(tmp_path / name).to_dense().tolist() == CLEAN_MATRIX
+
+
+@pytest.mark.parametrize("spelling", ["clean", "gzip"])
+def test_a_pipe_is_read(spelling):
+    content, (source, sink) = SPELLINGS[spelling], os.pipe()
+    with os.fdopen(source, "rb"):
+        with os.fdopen(sink, "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+        assert spmul.read_matrix(f"/dev/fd/{source}").to_dense().tolist() == CLEAN_MATRIX
 
 
 def test_a_missing_file_raises_what_open_does(tmp_path):
@@ -175,24 +261,33 @@ def test_npy_in_either_order_and_endianness(read):
 
 
 CSR = {"format": "csr", "shape": [2, 2], "data": [1.0, 2.0], "indices": [0, 1], "indptr": [0, 1, 2]}
+
+
+def test_numpys_files_in_other_forms(read):
+    coo = {"format": "coo", "shape": [2, 2], "row": [0, 1], "col": [0, 1], "data": np.float16([1, 2])}
+    swapped = CSR | {"data": np.array([1, 2], ">f8")}
+    for content in (gzip.compress(npy(np.diag([1, 2]))), gzip.compress(npz(**CSR)), npz(**coo), npz(**swapped)):
+        assert read(content).tolist() == [[1, 0], [0, 2]]
+
+
 OVERSTATED = npy(np.zeros(2)).replace(b"(2,), }" + b" " * 12, b"(2000000000000,), }")
 BAD_NUMPY_FILES = {
-    "promises 16000000000000 bytes": OVERSTATED,
-    r"data\.npy: the header promises": npz(**CSR | {"data": OVERSTATED}),
-    "more data follows": npy(np.zeros(2)) + b"\0",
+    "has 16 bytes, but its header promises 16000000000000": OVERSTATED,
+    r"data\.npy has 16 bytes": npz(**CSR | {"data": OVERSTATED}),
+    "has 17 bytes": npy(np.zeros(2)) + b"\0",
     "pickled": npy(np.array([{}]), allow_pickle=True),
-    r"data\.npy: .*pickled": npz(**CSR | {"data": npy(np.array([{}, {}]), allow_pickle=True)}),
+    r"data\.npy holds pickled": npz(**CSR | {"data": npy(np.array([{}, {}]), allow_pickle=True)}),
     "expected a vector or a matrix": npy(np.zeros((2, 2, 2))),
     "type is <U1": npy(np.array(["a"])),
-    r"damaged \.npy header": npy(np.zeros(2))[:20],
-    r"damaged \.npy header: ": b"\x93NUMPY\1\0\5\0" + b" a\n\0\n",
+    "damaged header": npy(np.zeros(2))[:20],
+    "damaged header: ": b"\x93NUMPY\1\0\5\0" + b" a\n\0\n",
     "damaged or cut short": npz(**CSR)[:-30],
     "damaged or cut short: 'utf-8'": npz(é=[1]).replace("é".encode(), b"\xff\xff"),
     "damaged or cut short: Corrupt": npz(zipfile.ZIP_LZMA, a=[1]).replace(b"\x80\0\0", b"\x80\0\xff", 1),
     "found a, b": npz(a=[1], b=[2]),
-    "lacks the array 'row'": npz(**CSR | {"format": "coo"}),
+    "row is not a file in the archive": npz(**CSR | {"format": "coo"}),
     "'indices' holds float64": npz(**CSR | {"indices": [0.5, 1]}),
-    "do not fit together": npz(**CSR | {"indptr": [0, 2]}),
+    "do not make a sparse matrix: index pointer size": npz(**CSR | {"indptr": [0, 2]}),
     "is 7": npz(**CSR | {"indices": [0, 7]}),
 }
 

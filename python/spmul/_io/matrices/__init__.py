@@ -25,8 +25,8 @@ def _formats(purpose: str) -> Any:
 def read_matrix(path: str | os.PathLike[str]) -> Any:
     """A SparseMatrix, or a NumPy array from a dense file.
 
-    Reads Matrix Market and .smtx (plain, or packed by gzip or bzip2), .npy, and .npz from SciPy or NumPy. A file that
-    is invalid, or could be misread, raises FormatError with its line and the cause.
+    Reads Matrix Market and .smtx (plain, or packed by gzip, bzip2 or xz), .npy, and .npz from SciPy or NumPy. A file
+    that is invalid, or could be misread, raises FormatError with its line and the cause.
     """
     formats = _formats("read_matrix")
     with accessing(path):

@@ -1,45 +1,76 @@
-"""NumPy's .npy, and the .npz archives of scipy.sparse.save_npz.
+"""NumPy's .npy, and .npz archives of one dense array or of scipy.sparse.save_npz. Nothing is unpickled."""
 
-numpy.load allocates what a header promises before it reads, so the data is read here. Nothing is unpickled.
-"""
-
+import io
 import math
 import tokenize
-import zipfile
 from types import SimpleNamespace
 from typing import IO, Any, BinaryIO
 
 import numpy as np
 import scipy.sparse
 from numpy.lib import format as npy
-from numpy.typing import NDArray
 
 from spmul._core.errors import FormatError
 
-_PIECE_BYTES = 1 << 22
 _LARGEST_ITEM = {"b": 1, "i": 8, "u": 8, "f": 8, "c": 16}
-_INDEX_ARRAYS = {
-    "csr": ("indices", "indptr"),
-    "csc": ("indices", "indptr"),
-    "bsr": ("indices", "indptr"),
-    "coo": ("row", "col"),
-    "dia": ("offsets",),
-}
+_INDEX_ARRAYS = ("shape", "indices", "indptr", "row", "col", "coords", "offsets")
 
 
-def read_npy(file: IO[bytes]) -> NDArray[Any]:
-    return _as_matrix(_read_array(file))
+def _checked_type(file: IO[bytes], size: int, what: str) -> np.dtype[Any]:
+    """NumPy allocates all that a header promises before it reads, and ignores what follows the array."""
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    # Python 3.12's tokenizer raises SystemError for a null byte after an indented line.
+    except (ValueError, TypeError, SyntaxError, SystemError, tokenize.TokenError) as error:
+        raise FormatError(f"{what} has a damaged header: {error}") from None
+    if dtype.hasobject:
+        raise FormatError(f"{what} holds pickled Python objects, which are never loaded")
+    if (promised := math.prod(shape) * dtype.itemsize) != (found := size - file.tell()):
+        raise FormatError(f"{what} has {found} bytes, but its header promises {promised} ({dtype}, shape {shape})")
+    return dtype
+
+
+def _as_matrix(array: Any) -> Any:
+    if array.ndim not in (1, 2):
+        raise FormatError(f"the array's shape is {array.shape}; expected a vector or a matrix")
+    if array.dtype.itemsize > _LARGEST_ITEM.get(array.dtype.kind, 0):
+        raise FormatError(f"the array's type is {array.dtype}; expected bool, or numbers of up to 64 bits a part")
+    return array.astype(array.dtype.newbyteorder("="), copy=False) if isinstance(array, np.ndarray) else array
+
+
+def read_npy(file: IO[bytes]) -> Any:
+    size = file.seek(0, io.SEEK_END)  # Reaching the end also verifies a compressed file's checksum.
+    file.seek(0)
+    _checked_type(file, size, "the array")
+    file.seek(0)
+    return _as_matrix(np.load(file))
 
 
 def read_npz(file: IO[bytes]) -> Any:
-    with zipfile.ZipFile(file) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        if len(names) == 1:
-            return _as_matrix(_read_member(archive, names[0]))
-        if "format" not in names:
-            found = ", ".join(names[:8]) or "no array"
+    with np.load(file) as archive:
+        types = {}
+        for member in filter(lambda member: member.filename.endswith(".npy"), archive.zip.infolist()):
+            with archive.zip.open(member) as array:
+                types[member.filename.removesuffix(".npy")] = _checked_type(array, member.file_size, member.filename)
+        if not types:
+            names = ", ".join(archive.files[:4]) or "nothing"
+            raise FormatError(f"this is a zip archive of {names}, not an .npz; unzip it, and give one matrix file")
+        if len(types) == 1:
+            return _as_matrix(archive[next(iter(types))])
+        if "format" not in types:
+            found = ", ".join(list(types)[:8])
             raise FormatError(f"expected one array or the arrays of scipy.sparse.save_npz, found {found}")
-        return _read_sparse(archive, names)
+        for name in _INDEX_ARRAYS:  # SciPy would drop a fraction.
+            if name in types and types[name].kind not in "iu":
+                raise FormatError(f"the array {name!r} holds {types[name]}; expected integers")
+        if types.get("data", "") == np.float16:  # SciPy saves such values, but may refuse to load them.
+            np.savez(file := io.BytesIO(), **{**archive, "data": archive["data"].astype(np.float32)})
+    file.seek(0)
+    try:
+        return _as_matrix(scipy.sparse.load_npz(file))
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, NotImplementedError) as error:
+        raise FormatError(f"the arrays do not make a sparse matrix: {error}") from None
 
 
 def write_npy(file: BinaryIO, matrix: Any) -> None:
@@ -53,77 +84,3 @@ def write_npz(file: BinaryIO, matrix: Any) -> None:
         scipy.sparse.save_npz(file, matrix)
     else:
         np.savez_compressed(file, matrix)
-
-
-def _read_array(file: IO[bytes]) -> NDArray[Any]:
-    try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_column_major, dtype = read_header(file)
-    # Python 3.12's tokenizer raises SystemError for a null byte after an indented line.
-    except (ValueError, TypeError, SyntaxError, SystemError, tokenize.TokenError) as error:
-        raise FormatError(f"damaged .npy header: {error}") from None
-    if dtype.hasobject:
-        raise FormatError("the array holds pickled Python objects, which are never loaded")
-    if min(shape, default=0) < 0 or dtype.itemsize == 0:
-        raise FormatError(f"damaged .npy header: shape {shape} of {dtype}")
-    promised, data = math.prod(shape) * dtype.itemsize, bytearray()
-    while len(data) < promised and (piece := file.read(min(_PIECE_BYTES, promised - len(data)))):
-        data += piece
-    if len(data) < promised:
-        raise FormatError(f"the header promises {promised} bytes ({dtype}, shape {shape}), but {len(data)} follow")
-    if file.read(1):  # Reaching the end also makes gzip and zip verify their checksums.
-        raise FormatError(f"more data follows the {promised} bytes ({dtype}, shape {shape}) that the header declares")
-    array = np.frombuffer(data, dtype).reshape(shape, order="F" if is_column_major else "C")
-    return array.astype(dtype.newbyteorder("="), copy=False)
-
-
-def _as_numbers(array: NDArray[Any]) -> NDArray[Any]:
-    if array.itemsize > _LARGEST_ITEM.get(array.dtype.kind, 0):
-        raise FormatError(f"the array's type is {array.dtype}; expected bool, or numbers of up to 64 bits a part")
-    return array
-
-
-def _as_matrix(array: NDArray[Any]) -> NDArray[Any]:
-    if array.ndim not in (1, 2):
-        raise FormatError(f"the array's shape is {array.shape}; expected a vector or a matrix")
-    return _as_numbers(array)
-
-
-def _read_member(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    try:
-        with archive.open(f"{name}.npy") as member:
-            return _read_array(member)
-    except KeyError:
-        raise FormatError(f"the archive lacks the array {name!r}") from None
-    except (FormatError, RuntimeError) as error:  # zipfile's word for encryption or an unknown compression
-        raise FormatError(f"{name}.npy: {error}") from None
-
-
-def _read_integers(archive: zipfile.ZipFile, name: str) -> NDArray[Any]:
-    array = _read_member(archive, name)
-    if array.dtype.kind not in "iu":
-        raise FormatError(f"the array {name!r} holds {array.dtype}; expected integers")
-    return array
-
-
-def _read_sparse(archive: zipfile.ZipFile, names: list[str]) -> Any:
-    label = _read_member(archive, "format")
-    layout = label.item() if label.size == 1 else None
-    layout = layout.decode("latin-1") if isinstance(layout, bytes) else layout
-    if layout not in _INDEX_ARRAYS:
-        raise FormatError(f"the sparse format is {layout!r}; expected one of {', '.join(_INDEX_ARRAYS)}")
-    shape = tuple(_read_integers(archive, "shape").ravel().tolist())
-    if len(shape) != 2:
-        raise FormatError(f"the shape is {shape}; expected a matrix")
-    values = _as_numbers(_read_member(archive, "data"))
-    if values.dtype == np.float16:
-        values = values.astype(np.float32)
-    if layout == "coo" and "coords" in names:
-        indices = tuple(_read_integers(archive, "coords"))
-    else:
-        indices = tuple(_read_integers(archive, name) for name in _INDEX_ARRAYS[layout])
-    parts = (values, indices) if layout == "coo" else (values, *indices)
-    try:
-        return getattr(scipy.sparse, f"{layout}_array")(parts, shape=shape)
-    except (ValueError, TypeError, OverflowError, ZeroDivisionError) as error:
-        raise FormatError(f"the {layout} arrays do not fit together: {error}") from None

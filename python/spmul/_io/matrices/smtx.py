@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from spmul._io.matrices.market_header import line_error, quoted
+from spmul._io.matrices.lines import line_error, quoted
 
 _NOT_AN_INDEX = re.compile(r"[^0-9, \t\n][^, \t\n]*|[0-9]{19,}")
 
