@@ -1,55 +1,41 @@
 """The safetensors container: a length, a JSON header and raw little-endian bytes.
 
-The `safetensors` package cannot give bf16 or fp8 to NumPy, and does not say which tensor of a damaged file is at fault.
+The `safetensors` package checks the header. The bytes are read and written here, since the package cannot
+give fp8 to NumPy, and writes only tensors that are all in memory at once.
 """
 
 import json
 import math
+import operator
 import os
 import re
+import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 
 from spmul._core.errors import FormatError
 from spmul._io.atomic import replacing
 
-# The file's code for each type, with the name that array libraries use and the width in bits.
-_TYPES = {
-    "BOOL": ("bool", 8),
-    "I8": ("int8", 8),
-    "I16": ("int16", 16),
-    "I32": ("int32", 32),
-    "I64": ("int64", 64),
-    "U8": ("uint8", 8),
-    "U16": ("uint16", 16),
-    "U32": ("uint32", 32),
-    "U64": ("uint64", 64),
-    "F4": ("float4_e2m1fn", 4),
-    "F6_E2M3": ("float6_e2m3fn", 6),
-    "F6_E3M2": ("float6_e3m2fn", 6),
-    "F8_E4M3": ("float8_e4m3fn", 8),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
-    "F8_E5M2": ("float8_e5m2", 8),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
-    "F8_E8M0": ("float8_e8m0fnu", 8),
-    "F16": ("float16", 16),
-    "BF16": ("bfloat16", 16),
-    "F32": ("float32", 32),
-    "F64": ("float64", 64),
-    "C64": ("complex64", 64),
-}
-_CODES = {name: code for code, (name, _) in _TYPES.items()}
-BITS = dict(_TYPES.values())
+# The file's code for each type, and the name that array libraries use.
+_TYPES = {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_TYPES |= {"BOOL": "bool", "BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "C64": "complex64"}
+_TYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E8M0": "float8_e8m0fnu"}
+_TYPES |= {"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_TYPES |= {"F4": "float4_e2m1fn", "F6_E2M3": "float6_e2m3fn", "F6_E3M2": "float6_e3m2fn"}
+_CODES = {name: code for code, name in _TYPES.items()}
+BITS = {name: 8 if name == "bool" else int(re.findall(r"\d+", name)[0]) for name in _CODES}
 
 METADATA_KEY = "__metadata__"
 _LENGTH_BYTES = 8
-_LARGEST_HEADER = 100_000_000
-_MOST_DIMENSIONS = 32
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
@@ -64,18 +50,37 @@ class Spec:
         return -(-math.prod(self.shape) * BITS[self.dtype] // 8)
 
 
+class _OpenFile:
+    """Stays open while any of its tensors is in use, so that they are all of one version if the file is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.stream = path, path.open("rb")
+        weakref.finalize(self, self.stream.close)
+        self.status = os.fstat(self.stream.fileno())
+
+    def has_changed(self) -> bool:
+        now = os.fstat(self.stream.fileno())
+        return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+
+
 @dataclass(frozen=True)
 class Entry(Spec):
-    """A tensor that a file was checked to hold."""
+    """A tensor that a file was checked to hold. Several threads may read at once."""
 
     name: str
-    path: Path
+    file: _OpenFile
     offset: int
 
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
     def read(self) -> NDArray[np.uint8]:
-        data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
-        if data.size != self.nbytes:
-            raise FormatError(f"{self.path} was cut short while tensor '{self.name}' was being read")
+        data, done = np.empty(self.nbytes, np.uint8), 0
+        while count := os.preadv(self.file.stream.fileno(), [data[done:].data], self.offset + done):
+            done += count  # Linux reads at most 2 GiB a call.
+        if done != self.nbytes or self.file.has_changed():
+            raise FormatError(f"{self.path} was overwritten while tensor '{self.name}' was being read")
         return data
 
 
@@ -90,15 +95,12 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     """Parses a JSON object. A repeated key is an error, since it would hide the first value."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise ValueError(f"'{key}' appears twice")
-            result[key] = value
-        return result
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError(f"'{Counter(key for key, _ in pairs).most_common(1)[0][0]}' appears twice")
+        return found
 
     try:
-        parsed = json.loads(text if isinstance(text, str) else text.decode("utf-8-sig"), object_pairs_hook=unique)
+        parsed = json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -106,68 +108,53 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
-def _are_sizes(values: object, most: int) -> bool:
-    return isinstance(values, list) and len(values) <= most and all(type(v) is int and 0 <= v < 2**63 for v in values)
-
-
 def is_name(name: object) -> bool:
     """Python's strings, and JSON's escapes, allow halves of surrogate pairs. The format's UTF-8 does not."""
     return isinstance(name, str) and name != METADATA_KEY and not re.search("[\ud800-\udfff]", name)
 
 
-def _parse_entry(path: Path, name: str, fields: object, data_start: int) -> Entry:
-    if not is_name(name):
-        raise FormatError(f"{path}: a tensor is named {name!r}; expected some text")
-    where = f"{path}: tensor '{name}'"
-    if not isinstance(fields, dict) or not {"dtype", "shape", "data_offsets"} <= fields.keys():
-        raise FormatError(f"{where} lacks a dtype, a shape or data_offsets")
-    code, shape, offsets = fields["dtype"], fields["shape"], fields["data_offsets"]
-    if not isinstance(code, str) or code not in _TYPES:
-        raise FormatError(f"{where} has type {code!r}; expected one of {', '.join(_TYPES)}")
-    if not _are_sizes(shape, _MOST_DIMENSIONS) or math.prod(max(size, 1) for size in shape) >= 2**56:
-        raise FormatError(f"{where} has shape {shape!r}; expected a list of sizes whose product is below 2^56")
-    if not _are_sizes(offsets, 2) or len(offsets) != 2:
-        raise FormatError(f"{where} has data_offsets {offsets!r}; expected its start and its end")
-    entry = Entry(_TYPES[code][0], tuple(shape), name, path, data_start + offsets[0])
-    if (given := offsets[1] - offsets[0]) != entry.nbytes:
-        raise FormatError(f"{where} is given {given} bytes, but {entry.dtype} {shape} takes {entry.nbytes}")
-    return entry
+def _fits_numpy(shape: tuple[int, ...]) -> bool:
+    """The file's size bounds a tensor's, but not the other axes of an empty one."""
+    return len(shape) <= 32 and math.prod(filter(None, shape)) < 2**56
 
 
-def _check_coverage(path: Path, entries: Iterable[Entry], position: int, file_size: int) -> None:
-    """The tensors must fill the rest of the file exactly, so together they never need more memory than its size."""
-    for entry in sorted(entries, key=lambda entry: (entry.offset, entry.nbytes)):
-        if entry.offset != position:
-            raise FormatError(f"{path}: tensor '{entry.name}' starts at byte {entry.offset}; expected {position}")
-        position += entry.nbytes
-        if position > file_size:
-            raise FormatError(
-                f"{path} is truncated: tensor '{entry.name}' ends at byte {position}, but the file has {file_size}"
-            )
-    if position != file_size:
-        raise FormatError(f"{path} has {file_size - position} bytes after its last tensor; expected none")
+def _misfit(tensors: Mapping[str, Any], data_bytes: int) -> str | None:
+    """The package does not name a tensor that is cut short or has the wrong size. It describes any other fault."""
+    with suppress(TypeError, ValueError, LookupError):
+        for (first, last), name in sorted((fields["data_offsets"], name) for name, fields in tensors.items()):
+            spec = Spec(_TYPES[tensors[name]["dtype"]], tuple(map(operator.index, tensors[name]["shape"])))
+            if last - first != spec.nbytes:
+                return f"tensor '{name}' is given {last - first} bytes, but its type and shape take {spec.nbytes}"
+            if last > data_bytes:
+                return f"it is truncated: tensor '{name}' lacks its last {last - data_bytes} bytes"
+    return None
 
 
 def read_header(path: Path) -> Header:
-    """Reads one file's header, and checks it against the file's size."""
-    with path.open("rb") as file:
-        file_size = os.fstat(file.fileno()).st_size
-        first_bytes = file.read(_LENGTH_BYTES)
-        length = int.from_bytes(first_bytes, "little")
-        data_start = _LENGTH_BYTES + length
-        if first_bytes == b"version ":
-            raise FormatError(f"{path} is a Git LFS pointer, not the checkpoint itself; run git lfs pull")
-        if length > _LARGEST_HEADER:
-            raise FormatError(f"{path} is not a safetensors file: it does not start with a header's length")
-        if data_start > file_size:
-            raise FormatError(f"{path} is truncated: its header ends at byte {data_start}, but it has {file_size}")
-        fields = parse_object(file.read(length), f"the header of {path}")
-    metadata = fields.pop(METADATA_KEY, None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise FormatError(f"{path}: {METADATA_KEY} must map names to strings")
-    entries = {name: _parse_entry(path, name, entry, data_start) for name, entry in fields.items()}
-    _check_coverage(path, entries.values(), data_start, file_size)
-    return Header(path, entries, metadata)
+    """The package's list of tensors has neither their offsets nor the order in which they were saved."""
+    file = _OpenFile(path)
+    first_bytes, size = file.stream.read(_LENGTH_BYTES), file.status.st_size
+    length = int.from_bytes(first_bytes, "little")
+    if first_bytes == b"version ":
+        raise FormatError(f"{path} is a Git LFS pointer, not the checkpoint itself; run git lfs pull")
+    if length > _LARGEST_HEADER:
+        raise FormatError(f"{path} is not a safetensors file: it does not start with a header's length")
+    if (data_start := _LENGTH_BYTES + length) > size:
+        raise FormatError(f"{path} is truncated: its header ends at byte {data_start}, but it has {size}")
+    tensors = parse_object(file.stream.read(length), f"the header of {path}")
+    tensors.pop(METADATA_KEY, None)
+    entries = {}
+    try:
+        # The package takes only a name. This one stands for the open file, whatever has become of `path`.
+        with safetensors.safe_open(f"/proc/self/fd/{file.stream.fileno()}", "numpy", backend="pread") as checked:
+            for name, fields in tensors.items():
+                code, shape = (part := checked.get_slice(name)).get_dtype(), tuple(part.get_shape())
+                if code not in _TYPES or not isinstance(fields, dict) or not _fits_numpy(shape):
+                    raise FormatError(f"{path}: tensor '{name}' is {fields}, which spmul cannot hold")
+                entries[name] = Entry(_TYPES[code], shape, name, file, data_start + fields["data_offsets"][0])
+            return Header(path, entries, checked.metadata() or {})
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"{path}: {_misfit(tensors, size - data_start) or error}") from None
 
 
 def _read_index(path: Path) -> list[Header]:

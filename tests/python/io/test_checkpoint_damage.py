@@ -100,9 +100,10 @@ def test_a_late_fault_is_found_before_an_early_weight_is_read(path):
     ("change", "message"),
     [
         ({"p.compressed": {"dtype": "F16", "shape": [2**20, 2**20], "data_offsets": [16, 52]}}, "is given 36 bytes"),
-        ({"huge": {"dtype": "U8", "shape": [2**40], "data_offsets": [58, 58 + 2**40]}}, "tensor 'huge' ends at"),
-        ({"overlap": {"dtype": "U8", "shape": [4], "data_offsets": [2, 6]}}, "'overlap' starts at"),
-        ({"odd": {"dtype": "F24", "shape": [], "data_offsets": [0, 3]}}, "'odd' has type 'F24'"),
+        ({"huge": {"dtype": "U8", "shape": [2**40], "data_offsets": [58, 58 + 2**40]}}, "truncated: tensor 'huge'"),
+        ({"overlap": {"dtype": "U8", "shape": [4], "data_offsets": [2, 6]}}, "invalid offset for tensor `overlap`"),
+        ({"odd": {"dtype": "F24", "shape": [], "data_offsets": [0, 3]}}, "unknown variant `F24`"),
+        ({"wide": {"dtype": "U8", "shape": [0, 2**62], "data_offsets": [0, 0]}}, "'wide' is"),
         ({"__metadata__": {"spmul.version": "99"}}, "install a later one"),
         ({"__metadata__": {"spmul.weights": '{"p": {"format": "new"}}'}}, "'p' is described as"),
         ({"__metadata__": {"spmul.weights": '{"p": {"pattern": "1:2"}}'}}, "'p.compressed'"),
@@ -119,10 +120,10 @@ def test_a_header_that_misleads(path, change, message):
     [
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(range(1, 60)), "not a safetensors file"),
-        (b"\x04\0\0\0\0\0\0\0{\0}\0", "not valid JSON"),
+        (b"\x04\0\0\0\0\0\0\0{a}\0", "not valid JSON"),
         (b"\x02\0\0\0\0\0\0\0[]", "not a JSON object"),
         (b"\x0f\0\0\0\0\0\0\0" + b'{"a":1, "a":2} ', "'a' appears twice"),
-        (b"\x02\0\0\0\0\0\0\0{}extra", "5 bytes after its last tensor"),
+        (b"\x02\0\0\0\0\0\0\0{}extra", "file not fully covered"),
     ],
 )
 def test_other_files(path, content, message):
@@ -187,7 +188,7 @@ def damaged(content, rng):
     if way == 1:
         return joined(mutated(header, rng), data)
     if way == 2:
-        notes = json.loads(header["__metadata__"]["spmul.weights"])
+        notes = json.loads(header["__metadata__"].get("spmul.weights", "{}"))
         header["__metadata__"]["spmul.weights"] = json.dumps(mutated(notes, rng))
         return joined(header, data)
     changed = bytearray(content)

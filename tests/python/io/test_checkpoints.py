@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 import spmul
+from spmul._io.safetensors_file import Entry
 
 KEPT = Path(__file__).parents[1] / "data"
 TYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.int8, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
@@ -57,6 +58,19 @@ def test_files_of_the_first_release_still_open():
     assert_same_tensors(spmul.load(KEPT / "version-1.safetensors"), kept_tensors())
     weights = {name: value for name, value in kept_tensors().items() if isinstance(value, spmul.Sparse24)}
     assert_same_tensors(pickle.loads((KEPT / "version-1.pickle").read_bytes()), weights)
+
+
+def kept_arrays():
+    """What data/version-1-arrays.safetensors holds, in its order."""
+    types = ["bool", "uint8", "int16", "uint64", "float64", "complex64", ml_dtypes.float8_e5m2]
+    arrays = {np.dtype(dtype).name: np.arange(3).astype(dtype) for dtype in types}
+    return {"empty": np.zeros((0, 4)), **arrays, "scalar": np.array(3), "näme 😀": np.zeros(0, np.int8)}
+
+
+def test_arrays_of_the_first_release_still_open_in_their_order():
+    loaded = spmul.load(KEPT / "version-1-arrays.safetensors")
+    assert_same_tensors(loaded, kept_arrays())
+    assert list(loaded) == list(kept_arrays())
 
 
 def test_a_pickle_names_no_private_module():
@@ -178,3 +192,41 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatc
     with pytest.raises(type(fault)):
         spmul.save(path, {"p": W})
     assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, b"old")]
+
+
+def version(value):
+    return {"w": spmul.compress(value * np.eye(4, dtype=np.float16)), "b": np.full(4, value)}
+
+
+def load_beside(monkeypatch, path, write):
+    """Calls `write` once the first tensor has been read."""
+    read = Entry.read
+
+    def read_then_write(entry):
+        monkeypatch.setattr(Entry, "read", read)
+        data = read(entry)
+        write()
+        return data
+
+    monkeypatch.setattr(Entry, "read", read_then_write)
+    return spmul.load(path)
+
+
+def test_a_load_beside_a_save_gives_one_version(tmp_path, monkeypatch):
+    spmul.save(path := tmp_path / "w.safetensors", version(1))
+    assert_same_tensors(load_beside(monkeypatch, path, lambda: spmul.save(path, version(2))), version(1))
+    assert_same_tensors(spmul.load(path), version(2))
+
+
+def test_a_load_beside_a_copy_over_its_file_is_refused(tmp_path, monkeypatch):
+    spmul.save(path := tmp_path / "w.safetensors", version(1))
+    spmul.save(other := tmp_path / "other.safetensors", version(2))
+    os.utime(path, (0, 0))
+    with pytest.raises(spmul.FormatError, match="was overwritten while"):
+        load_beside(monkeypatch, path, lambda: path.write_bytes(other.read_bytes()))
+
+
+def test_a_load_leaves_no_file_open(tmp_path):
+    spmul.save(path := tmp_path / "w.safetensors", version(1))
+    loaded = spmul.load(path)
+    assert loaded and path not in [link.resolve() for link in Path("/proc/self/fd").iterdir()]
