@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import linear
 
 import spmul
+from spmul._bench import cusparselt
 from spmul._bench.timing import cold_copies, gpu_clock, race, wall_clock
 from spmul.cli._terminal import results, table
 
@@ -67,7 +68,7 @@ def main() -> None:
     child = [sys.executable, __file__]
     nvidia, _ = json.loads(subprocess.check_output([*child, "nvidia"]))
     ours, graphs = json.loads(subprocess.check_output([sys.executable, "-m", "spmul", "dropin", *child, "dropin"]))
-    results.print(f"PyTorch {torch.__version__}, cuSPARSELt {torch.backends.cusparselt.version()}, microseconds a call")
+    results.print(f"PyTorch {torch.__version__}, cuSPARSELt {cusparselt.version()}, microseconds a call")
     shown = table("eager", "tokens", "NVIDIA", "drop-in", "speed-up")
     for way in "layer", "operator":
         for tokens, theirs, mine in zip(EAGER_TOKENS, nvidia, ours, strict=True):

@@ -4,6 +4,7 @@ add_library(spmul_dropin SHARED
   src/descriptors.cpp
   src/library.cpp
   src/log.cpp
+  src/mark.cpp
   src/multiply.cpp
   src/native.cpp
   src/plan.cpp
@@ -19,6 +20,15 @@ set_target_properties(spmul_dropin PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:spmul>/spmul-dropin
   CXX_EXTENSIONS OFF
   CXX_VISIBILITY_PRESET hidden)
+
+if(SPMUL_HAS_CUDA)
+  target_sources(spmul_dropin PRIVATE src/gpu.cu)
+  target_compile_options(spmul_dropin PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
+  target_link_libraries(spmul_dropin PRIVATE CUDA::cudart_static)
+  set_target_properties(spmul_dropin PROPERTIES CUDA_ARCHITECTURES "${SPMUL_CUDA_ARCHITECTURES}")
+else()
+  target_sources(spmul_dropin PRIVATE src/gpu_absent.cpp)
+endif()
 
 # Preloading must not bring the system's C++ runtime in ahead of a newer one that the program has, as conda's do.
 include(CheckLinkerFlag)

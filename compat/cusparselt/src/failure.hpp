@@ -57,8 +57,11 @@ cusparseStatus_t guarded(const char* function, Body body) noexcept {
   } catch (const Failure& failure) {
     log(Topic::error, function, failure.what());
     return failure.status;
+  } catch (const std::runtime_error& error) {
+    log(Topic::error, function, error.what());
+    return CUSPARSE_STATUS_EXECUTION_FAILED;
   } catch (const std::bad_alloc&) {
-    log(Topic::error, function, "the host is out of memory");
+    log(Topic::error, function, "out of memory");
     return CUSPARSE_STATUS_ALLOC_FAILED;
   }
 }

@@ -44,6 +44,14 @@ spmul_device device_from_environment() {
   return {SPMUL_CUDA, SPMUL_CURRENT_DEVICE};
 }
 
+Writer writer_from_environment() {
+  const char* value = std::getenv("SPMUL_DROPIN_WRITER");
+  const std::string_view name = value == nullptr ? "" : value;
+  if (name.empty()) return Writer::unknown;
+  require(name == "nvidia" || name == "pytorch", "SPMUL_DROPIN_WRITER is '", value, "'; expected nvidia or pytorch");
+  return name == "nvidia" ? Writer::nvidia : Writer::pytorch;
+}
+
 const char* own_path() {
   Dl_info self{};
   return dladdr(&status_texts, &self) != 0 ? self.dli_fname : "";
@@ -63,7 +71,7 @@ cusparseStatus_t cusparseLtInit(cusparseLtHandle_t* handle) {
            "; expected 8.0 or later");
     }
     log(Topic::info, "cusparseLtInit", concat("this is spmul's drop-in, ", own_path()));
-    store(Handle{.device = device}, handle);
+    store(Handle{.device = device, .writer = writer_from_environment()}, handle);
   });
 }
 

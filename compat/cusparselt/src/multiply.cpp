@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "mark.hpp"
 #include "native.hpp"
 #include "operands.hpp"
 
@@ -47,11 +48,11 @@ spmul_activation activation_of(const Epilogue& epilogue) {
 /// A product as spmul_linear takes it: with the weight on the right. So for a structured A, everything is transposed.
 class Linear {
  public:
-  Linear(spmul_device device, const Matmul& matmul, const Arguments& given)
-      : device_(device), is_transposed_(matmul.a.is_structured) {
+  Linear(const Handle& handle, const Matmul& matmul, const Arguments& given)
+      : device_(handle.device), is_transposed_(matmul.a.is_structured) {
     aligned(given.a, "a");
     aligned(given.b, "b");
-    weight_ = packed_operand(matmul.weight(), is_transposed_ ? given.a : given.b, device);
+    weight_ = packed_operand(matmul.weight(), is_transposed_ ? given.a : given.b, device_);
     x_ = is_transposed_ ? oriented(matmul.b, given.b) : oriented(matmul.a, given.a);
     d_ = oriented(matmul.d, aligned(given.d, "d"));
     const bool has_batches = weight_.batches > 1 || x_.batches > 1;
@@ -64,6 +65,7 @@ class Linear {
     set_alpha(matmul.epilogue, required(given.alpha, "alpha"));
     set_beta(matmul, given.beta, given.c);
     set_bias(matmul);
+    weight_ = given_weight_.emplace(weight_, handle.writer, options_.stream).readable();
   }
 
   Linear(const Linear&) = delete;  // The options point into the object.
@@ -81,6 +83,7 @@ class Linear {
       log(Topic::trace, function, text.data());
     }
     check(native().linear(&x_, &weight_, &d_, &options_));
+    given_weight_->guard(d_);  // NOLINT(bugprone-unchecked-optional-access): the constructor fills it.
   }
 
   /// As many as have a configuration id.
@@ -152,6 +155,7 @@ class Linear {
 
   spmul_device device_;
   bool is_transposed_;
+  std::optional<GivenWeight> given_weight_;
   spmul_packed weight_{};
   spmul_dense x_{}, d_{}, c_{}, bias_{}, row_scale_{}, col_scale_{}, beta_scale_{};
   spmul_plan plan_{};
@@ -208,9 +212,9 @@ cusparseStatus_t cusparseLtMatmul(const cusparseLtHandle_t* handle, const cuspar
                                   const void* alpha, const void* a, const void* b, const void* beta, const void* c,
                                   void* d, void* /*workspace*/, cudaStream_t* streams, int32_t stream_count) {
   return guarded(__func__, [&] {
-    const spmul_device device = load<Handle>(handle, "handle").device;
+    const auto settings = load<Handle>(handle, "handle");
     const auto record = load<Plan>(plan, "plan");
-    Linear linear(device, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
+    Linear linear(settings, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
     const auto chosen = record.searched ? record.searched : plan_of_config(record.config_id, record.matmul, linear);
     if (chosen) linear.use(*chosen);
     linear.run("cusparseLtMatmul");
@@ -222,9 +226,9 @@ cusparseStatus_t cusparseLtMatmulSearch(const cusparseLtHandle_t* handle, cuspar
                                         const void* c, void* d, void* /*workspace*/, cudaStream_t* streams,
                                         int32_t stream_count) {
   return guarded(__func__, [&] {
-    const spmul_device device = load<Handle>(handle, "handle").device;
+    const auto settings = load<Handle>(handle, "handle");
     auto record = load<Plan>(plan, "plan");
-    Linear linear(device, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
+    Linear linear(settings, current_product(record), {alpha, a, b, beta, c, d, streams, stream_count});
     const spmul_plan fastest = linear.fastest_plan();
     record.searched = fastest;
     record.config_id = config_id_of(fastest, linear.plans());

@@ -13,14 +13,16 @@ namespace {
 
 constexpr const char* library_name = "libspmul.so.0";
 
-/// Every installation has libspmul one folder above this library. A copy of this library asks the loader.
+/// Every installation has libspmul one folder above this library, and a program that ships both has them side by side.
 void* open_library() {
   Dl_info self{};
   std::array<char, PATH_MAX> path{};
   if (dladdr(library_name, &self) != 0 && realpath(self.dli_fname, path.data()) != nullptr) {
-    std::string above = path.data();
-    above.erase(above.rfind('/')).append("/../").append(library_name);
-    if (void* library = dlopen(above.c_str(), RTLD_NOW)) return library;
+    std::string folder = path.data();
+    folder.erase(folder.rfind('/'));
+    for (const char* way : {"/", "/../"}) {
+      if (void* library = dlopen((folder + way + library_name).c_str(), RTLD_NOW)) return library;
+    }
   }
   return dlopen(library_name, RTLD_NOW);
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <type_traits>
 
+#include "compressed.hpp"
 #include "failure.hpp"
 #include "spmul/structured.h"
 
@@ -33,6 +34,7 @@ struct Handle {
   using Opaque = cusparseLtHandle_t;
   Tag tag = Tag::handle;
   spmul_device device{};
+  Writer writer{};
 };
 
 struct Matrix {

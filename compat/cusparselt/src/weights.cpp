@@ -1,6 +1,7 @@
 // Pruning, checking and compressing the structured operand.
 #include <algorithm>
 
+#include "mark.hpp"
 #include "native.hpp"
 #include "operands.hpp"
 
@@ -41,6 +42,7 @@ class Weight {
     const spmul_dense input = at(dense, "dense");
     const spmul_packed output = packed_at(required(compressed, "compressed"));
     check(native().compress_async(&input, &output, {}, stream));
+    mark(output, stream);
   }
 
   [[nodiscard]] std::size_t compressed_bytes() const {

@@ -15,7 +15,8 @@ from spmul._bench.timing import Calls
 
 def version() -> str | None:
     number = torch.backends.cusparselt.version() if torch.backends.cusparselt.is_available() else None
-    return None if number is None else f"{number // 1000}.{number // 100 % 10}.{number % 100}"
+    # NVIDIA's formula is 1000 * major + 100 * minor + patch, which 0.10.0 outgrew. There has been no major release.
+    return None if number is None else f"0.{number // 100}.{number % 100}"
 
 
 def compress(w: torch.Tensor) -> torch.Tensor:

@@ -38,10 +38,10 @@ def environment_with_dropin(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def pytorchs_library() -> Path | None:
-    """The file of NVIDIA's wheel, which PyTorch depends on."""
+    """The file of NVIDIA's wheel, which PyTorch depends on: in `nvidia/cusparselt/lib` or, later, `nvidia/cu13/lib`."""
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or ()
-    return next((path for folder in folders if (path := Path(folder, "cusparselt", "lib", SONAME)).exists()), None)
+    return next((path for folder in folders for path in sorted(Path(folder).glob(f"*/lib/{SONAME}"))), None)
 
 
 def _name_of(path: Path) -> str:

@@ -14,6 +14,7 @@ def right_calls(client):
     handle = new_object()
     client.check("Init", handle)
     a, b, c, flag, packed, scratch, workspace = (client.memory.upload(np.zeros(1 << 16, np.uint8)) for _ in range(7))
+    client.call("SpMMACompress", objects.plan, a, packed, scratch, None)
     layout = {"rows": c_int64(64), "cols": c_int64(64), "ld": c_int64(64), "alignment": 16, "type": 2, "order": ROW}
     sizes = {"size": byref(c_size_t()), "scratch_size": byref(c_size_t())}
     matmul, plan = {"matmul": objects.matmul}, {"plan": objects.plan}

@@ -194,6 +194,7 @@ class Run:
         dense = self.memory[source or self.case.side]
         self.client.call(f"SpMMACompress{self._suffix}", *weight, dense, packed, scratch, None)
         self.memory[self.case.side] = packed
+        return sizes[0].value
 
     def multiply(self, function="Matmul", stream=None):
         case, memory = self.case, self.memory
@@ -220,3 +221,10 @@ def run_product(client, case):
         run.multiply("MatmulSearch")
     run.multiply()
     return {"d": run.result(), "pruned": pruned, "flags": (before, after)}
+
+
+def run_compress(client, case):
+    """The bytes of the compressed weight."""
+    run = Run(client, case)
+    size = run.compress()
+    return client.memory.download(run.memory[case.side], np.empty(size, np.uint8))

@@ -1,6 +1,7 @@
 """A PyTorch program that knows nothing of spmul. It checks its results, and prints the library that served it."""
 
 import ctypes
+import os
 
 import torch
 from torch.nn.functional import linear
@@ -60,6 +61,9 @@ def packed_by_pytorch(dtype):
     w = torch.randn(256, 384, device="cuda").to(dtype)
     sparse = SparseSemiStructuredTensorCUSPARSELT.prune_dense_static_sort(w)
     kept, kept_in_transpose = sparse.to_dense(), sparse.t().to_dense()
+    if "SPMUL_DROPIN_WRITER" not in os.environ:
+        assert kept.isnan().all() and kept_in_transpose.isnan().all()
+        return
     survivors = (kept != 0).view(-1, 4).sum(1)
     assert survivors.max() == 2 and (survivors == 1).any() and survivors.float().mean() > 1.8
     assert_equal(kept, w * (kept != 0))
@@ -71,11 +75,12 @@ if __name__ == "__main__":
     found = (ctypes.c_char_p * 4)()
     ctypes.CDLL("libdl.so.2").dladdr(ctypes.CDLL("libcusparseLt.so.0").cusparseLtInit, found)
     print(found[0].decode())
+    torch._cslt_compress(pruned(32, 32, torch.float16))  # The first multiply is left for the capture.
+    captured()
     for half in torch.float16, torch.bfloat16:
         layers(half)
     for byte in torch.int8, torch.float8_e4m3fn:
         eight_bits(byte)
     searched()
-    captured()
     for half in torch.float16, torch.bfloat16:
         packed_by_pytorch(half)

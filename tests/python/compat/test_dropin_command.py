@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from spmul._bench import cusparselt
 from spmul.compat import _dropin
 from spmul.compat._dropin import PATH, describe_choice, environment_with_dropin, pytorchs_library
 
@@ -63,13 +64,32 @@ def test_a_folder_may_have_a_space_in_its_name(tmp_path, monkeypatch):
     assert str(folder) in mapped
 
 
-def test_a_copy_that_cannot_find_spmul_says_so(tmp_path):
+def test_a_copy_finds_spmul_beside_it_or_by_the_loader_or_says_that_it_cannot(tmp_path):
     script = "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).cusparseLtInit(ctypes.create_string_buffer(512)))"
     arguments = [sys.executable, "-S", "-c", script, shutil.copy(PATH, tmp_path)]
     alone = subprocess.run(arguments, capture_output=True, text=True, check=False)
     assert alone.returncode == 1
     assert "cannot load spmul: libspmul.so.0" in alone.stderr
     subprocess.run(arguments, env=os.environ | {"LD_LIBRARY_PATH": str(PATH.parent.parent)}, check=True)
+    (tmp_path / "libspmul.so.0").symlink_to(PATH.parent.parent / "libspmul.so.0")
+    subprocess.run(arguments, check=True)
+
+
+@pytest.mark.parametrize("folder", ["cusparselt", "cu13"])
+def test_nvidias_wheel_is_found_in_either_layout(tmp_path, monkeypatch, folder):
+    library = tmp_path / "nvidia" / folder / "lib" / PATH.name
+    library.parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    assert pytorchs_library() == library
+
+
+@pytest.mark.parametrize(("number", "shown"), [(602, "0.6.2"), (801, "0.8.1"), (1000, "0.10.0")])
+def test_nvidias_version_is_shown_as_nvidia_names_it(monkeypatch, number, shown):
+    monkeypatch.setattr("torch.backends.cusparselt.is_available", lambda: True)
+    monkeypatch.setattr("torch.backends.cusparselt.version", lambda: number)
+    assert cusparselt.version() == shown
 
 
 @pytest.mark.unsanitized
@@ -114,8 +134,10 @@ def test_a_program_builds_with_the_header(tmp_path, language):
 
 
 @pytest.mark.gpu
-def test_an_unchanged_pytorch_program_runs_on_spmul():
-    done = dropin(sys.executable, Path(__file__).with_name("pytorch_client.py"), CUSPARSELT_LOG_LEVEL="2")
+@pytest.mark.parametrize("writer", [{}, {"SPMUL_DROPIN_WRITER": "pytorch"}], ids=["default", "pytorch"])
+def test_an_unchanged_pytorch_program_runs_on_spmul(writer):
+    done = dropin(sys.executable, Path(__file__).with_name("pytorch_client.py"), CUSPARSELT_LOG_LEVEL="2", **writer)
+    assert ("was not compressed by this library" in done.stdout) == (not writer)
     assert done.returncode == 0, done.stderr
     assert str(PATH) in done.stdout.splitlines()
     assert re.search(r"\[spmul\]\[\d+\]\[Trace\]\[cusparseLtMatmul\]", done.stdout)

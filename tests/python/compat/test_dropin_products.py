@@ -167,8 +167,10 @@ def as_pytorch_writes(values, positions):
 
 @pytest.mark.parametrize("kernel", ["narrow", "wide", "mma"])
 @pytest.mark.parametrize("type_name", ["fp16", "bf16"])
-def test_pytorchs_own_form_with_positions_equal_or_out_of_order(client, monkeypatch, type_name, kernel):
+def test_pytorchs_own_form_with_positions_equal_or_out_of_order(request, device, monkeypatch, type_name, kernel):
+    monkeypatch.setenv("SPMUL_DROPIN_WRITER", "pytorch")
     monkeypatch.setenv("SPMUL_KERNEL", kernel)
+    client = request.getfixturevalue("client")
     run = Run(client, product(type_name, sizes=(256, 24, 384)))
     rng, groups = np.random.default_rng(1), groups_of(run.case, run.inputs["a"])[0]
     positions = rng.integers(0, 4, (*groups.shape[:2], 2))

@@ -1,0 +1,130 @@
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "gpu.hpp"
+
+namespace spmul::dropin::gpu {
+namespace {
+
+constexpr int warp_size = 32, copy_threads = 256;
+static_assert(marked_rows * marked_groups == warp_size);
+
+void check(cudaError_t error, const char* doing) {
+  if (error == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  if (error != cudaSuccess) throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(error));
+}
+
+template <class... Arguments>
+void launch(void (*kernel)(Arguments...), std::int64_t blocks, int threads, bool overlaps, spmul_stream stream,
+            Arguments... arguments) {
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(blocks)),
+                                  .blockDim = dim3(threads),
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = overlaps ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel of the drop-in");
+}
+
+/// Whether the weight has the mark. A whole warp calls this, and each lane looks at one group.
+__device__ bool warp_finds_mark(const Compressed& weight) {
+  return __all_sync(~0U, weight.has_part_of_mark(static_cast<int>(threadIdx.x) % warp_size)) != 0;
+}
+
+/// A block for each weight, and a thread for each marked row.
+__global__ void mark_kernel(Compressed weights) { weights.batch(blockIdx.x).mark_row(static_cast<int>(threadIdx.x)); }
+
+/// A thread for each byte of metadata. A weight's metadata is whole blocks of threads, so a warp stays in one weight.
+__global__ void copy_kernel(Compressed from, Compressed to, Writer writer) {
+  const std::int64_t byte = std::int64_t{blockIdx.x} * copy_threads + threadIdx.x;
+  const std::int64_t batch = byte / to.metadata_bytes();
+  const bool is_nvidias = writer == Writer::nvidia && !warp_finds_mark(from.batch(batch));
+  to.batch(batch).copy_metadata(from.batch(batch), is_nvidias, byte % to.metadata_bytes());
+}
+
+/// One warp, which fits beside the multiply's blocks. It starts during the multiply and lets the next kernel do the
+/// same, so all that the stream waits for is one read of the mark.
+__global__ void guard_kernel(Compressed weights, spmul_dense result, int element_bytes, std::uint8_t fill,
+                             volatile int* has_refused) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  bool is_marked = true;
+  for (std::int64_t batch = 0; batch < weights.batches; ++batch) is_marked &= warp_finds_mark(weights.batch(batch));
+  if (is_marked) return;
+
+  *has_refused = 1;
+  const bool is_row_major = result.col_stride == 1;
+  const std::int64_t lines = is_row_major ? result.rows : result.cols;
+  const std::int64_t line_stride = is_row_major ? result.row_stride : result.col_stride;
+  const std::int64_t line_bytes = (is_row_major ? result.cols : result.rows) * element_bytes;
+  for (std::int64_t line = 0; line < result.batches * lines; ++line) {
+    const std::int64_t first = line / lines * result.batch_stride + line % lines * line_stride;
+    auto* bytes = static_cast<std::uint8_t*>(result.data) + first * element_bytes;
+    for (std::int64_t i = threadIdx.x; i < line_bytes; i += warp_size) bytes[i] = fill;
+  }
+}
+
+/// The flag that guards set. It has a page to itself because the driver pins whole pages, and it is not the driver's
+/// memory because it is read at exit, when the driver may have shut down.
+struct alignas(4096) Flag {
+  std::atomic<int> has_refused;
+} flag;
+
+int* flag_on_gpu() {
+  static int* const address = [] {
+    // Pinning is no work for a stream, but a graph capture on any thread forbids it unless this thread relaxes that.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    void* found = nullptr;
+    cudaError_t error = cudaHostRegister(&flag, sizeof(flag), cudaHostRegisterPortable | cudaHostRegisterMapped);
+    if (error == cudaSuccess) error = cudaHostGetDevicePointer(&found, &flag, 0);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    check(error, "pinning the drop-in's flag");
+    return static_cast<int*>(found);
+  }();
+  return address;
+}
+
+}  // namespace
+
+void mark(const Compressed& weights, spmul_stream stream) {
+  launch(mark_kernel, weights.batches, marked_rows, false, stream, weights);
+}
+
+Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream) {
+  Compressed copied = weights;
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  check(cudaMallocAsync(&copied.data, weights.batches * weights.batch_bytes(), queue), "allocating a weight's copy");
+  try {
+    check(cudaMemcpyAsync(copied.data, weights.data, weights.batches * weights.batch_bytes(), cudaMemcpyDefault, queue),
+          "copying a weight");
+    const std::int64_t blocks = weights.batches * weights.metadata_bytes() / copy_threads;
+    launch(copy_kernel, blocks, copy_threads, false, stream, weights, copied, writer);
+  } catch (...) {
+    release(copied, stream);
+    throw;
+  }
+  return copied;
+}
+
+void release(const Compressed& copied, spmul_stream stream) noexcept {
+  cudaFreeAsync(copied.data, static_cast<cudaStream_t>(stream));
+}
+
+void guard(const Compressed& weights, const spmul_dense& result, int element_bytes, std::uint8_t fill,
+           int compute_capability, spmul_stream stream) {
+  volatile int* const has_refused = flag_on_gpu();
+  launch(guard_kernel, 1, warp_size, compute_capability >= 90, stream, weights, result, element_bytes, fill,
+         has_refused);
+}
+
+bool has_refused() noexcept { return flag.has_refused.load() != 0 && flag.has_refused.exchange(0) != 0; }
+
+}  // namespace spmul::dropin::gpu
