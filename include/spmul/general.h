@@ -50,8 +50,9 @@ typedef struct spmul_sparse_options {
  * threads and streams may use it at once. A call that makes one waits for its stream. */
 typedef struct spmul_sparse spmul_sparse;
 
-/* Checks the indices, which may be unsorted and repeated; an error gives the position of the first bad one. Later
- * changes to the arrays are not seen. Null options are the defaults. */
+/* Checks the indices, which may be unsorted and repeated; an error gives the position of the first bad one. Repeated
+ * integers whose sum leaves their type are refused. Later changes to the arrays are not seen. Null options are the
+ * defaults. */
 SPMUL_API spmul_status spmul_sparse_create(const spmul_sparse_arrays* arrays, const spmul_sparse_options* options,
                                            spmul_sparse** matrix);
 
@@ -90,6 +91,9 @@ SPMUL_API spmul_status spmul_sparse_to_dense(const spmul_sparse* matrix, const s
 /* NumPy's promotion. With any other type, bf16 promotes as fp32 does. */
 SPMUL_API spmul_status spmul_promote_types(spmul_type a, spmul_type b, spmul_type* promoted);
 
+/* The type of an array of `type` times a scalar of `scalar_type`. Only the scalar's kind counts, as for alpha. */
+SPMUL_API spmul_status spmul_promote_with_scalar(spmul_type type, spmul_type scalar_type, spmul_type* promoted);
+
 /* Exactly one of the pointers is set. */
 typedef struct spmul_operand {
   const spmul_sparse* sparse;
@@ -113,7 +117,7 @@ typedef struct spmul_general_options {
   spmul_scalar alpha;      /* a null value means 1 */
   spmul_scalar beta;       /* a null value means 0; with 0, C is not read */
   spmul_operand c;         /* of D's shape; it may be D, which is the default for a dense D */
-  spmul_type compute_type; /* of no lower a kind than A and B; 0 means their promotion */
+  spmul_type compute_type; /* of no lower a kind than A and B; 0 means their promotion, or D's type if wider */
   spmul_type result_type;  /* of a sparse D; 0 means the scaling's type */
   size_t scratch_bytes;    /* the budget within which sparse x sparse works in slices; 0 means 256 MiB */
   spmul_stream stream;

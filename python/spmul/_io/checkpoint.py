@@ -1,4 +1,4 @@
-"""Checkpoints: safetensors files whose 2:4 weights are in the form of `_bitmask` or of `_levels`.
+"""Checkpoints: safetensors files whose 2:4 weights are in the forms of `_structured.formats`.
 
 The metadata holds `spmul.version`, the oldest version of this format that can read the file, and `spmul.weights`, a
 JSON object with notes on those weights that need any. A reader refuses a version or a note that it does not know, so a
@@ -7,7 +7,7 @@ later release can add other kinds of weight and never be misread.
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ import numpy as np
 
 from spmul._core.arrays import Array, Gpu, Library, Type, destination, library_named, library_of, move, type_of
 from spmul._core.errors import ArgumentError, DTypeError, FormatError, PatternError
-from spmul._io import safetensors_file
+from spmul._io import model_folder, safetensors_file
+from spmul._io.model_folder import Form
 from spmul._io.paths import accessing
 from spmul._io.safetensors_file import Entry, Header, Spec
 from spmul._structured.formats import quantized, two_four
@@ -142,20 +143,32 @@ def _sparse_entry(prefix: str, entries: Mapping[str, Entry], notes: dict[str, An
     return SparseEntry(prefix, compressed, bitmask, shape, notes)
 
 
-def read_directory(path: str | os.PathLike[str]) -> dict[str, Entry | SparseEntry]:
-    """What a checkpoint holds, under the names that `load` gives. Sizes are checked, but no large tensor is read."""
+def _layer_entry(layer: str, form: Form, entries: dict[str, Entry]) -> SparseEntry:
+    """Takes a model folder's layer out of `entries`. An 8-bit layer's scale stays there, as a tensor of its own."""
+    shape = (form.check(layer, entries), form.in_features)
+    values, bitmask = (entries.pop(f"{layer}.{part}") for part in (model_folder.WEIGHT, model_folder.BITMASK))
+    plain = f"{layer}.", values, bitmask, shape, _checked_notes(layer, {})
+    if form.bits is None:
+        return SparseEntry(*plain)
+    return QuantizedEntry(*plain, entries.pop(f"{layer}.{model_folder.SCALE}"), form.quantization)
+
+
+def directory_of(headers: Sequence[Header], layers: Mapping[str, Form]) -> dict[str, Entry | SparseEntry]:
+    """What a checkpoint's files hold, under the names that `load` gives. `layers` are those of its folder's config."""
     entries: dict[str, Entry] = {}
     notes: dict[str, Any] = {}
-    with accessing(path):
-        headers = safetensors_file.read_headers(path)
     for header in headers:
         notes |= _read_notes(header)
         for name, entry in header.entries.items():
             if entries.setdefault(name, entry) is not entry:
                 raise FormatError(f"tensor '{name}' is in both {entries[name].path} and {entry.path}")
+    if not headers:
+        return {}
 
-    directory: dict[str, Entry | SparseEntry] = {}
-    with _blaming(Path(path)):
+    with _blaming(headers[0].path if len(headers) == 1 else headers[0].path.parent):
+        directory: dict[str, Entry | SparseEntry] = {
+            layer: _layer_entry(layer, form, entries) for layer, form in layers.items()
+        }
         sparse = {
             prefix: _sparse_entry(prefix, entries, _checked_notes(prefix[:-1], notes.get(prefix[:-1], {})))
             for prefix in dict.fromkeys([*(f"{name}." for name in notes), *two_four.find_prefixes(entries)])
@@ -169,11 +182,26 @@ def read_directory(path: str | os.PathLike[str]) -> dict[str, Entry | SparseEntr
     return directory
 
 
+def read_directory(path: str | os.PathLike[str]) -> dict[str, Entry | SparseEntry]:
+    """What a file, an index or a folder holds. Sizes are checked, but no large tensor is read."""
+    with accessing(path):
+        headers = safetensors_file.read_headers(path)
+        if Path(path).is_dir():
+            return directory_of(headers, model_folder.read(Path(path)))
+        # One file may be a shard of the model beside it, or have nothing to do with it.
+        names = {name for header in headers for name in header.entries}
+        parts = (name.rpartition(".") for name in names)
+        held = {stem for stem, _, part in parts if part == model_folder.BITMASK and f"{stem}.weight" in names}
+        layers = model_folder.read(Path(path).parent) if held else {}
+        return directory_of(headers, {layer: form for layer, form in layers.items() if layer in held})
+
+
 def load(path: str | os.PathLike[str], *, device: Any = "cpu", framework: str = "numpy") -> dict[str, Sparse24 | Array]:
     """Reads a safetensors file, a sharded checkpoint's index, or the checkpoint in a folder.
 
     The tensors `P.compressed`, `P.bitmask` and `P.shape` become a `Sparse24` named `P`, or whatever `save` was given.
-    Any other becomes an array of `framework`. Damage raises `FormatError`, before any weight is allocated.
+    So does a pruned model's layer `P`. Any other becomes an array of `framework`. Damage raises `FormatError`,
+    before any weight is allocated.
     """
     library, gpu = destination(library_named(framework), device, framework)
     directory = read_directory(path)
@@ -194,7 +222,7 @@ def _stem(name: str) -> str:
 
 
 def _specs_of(name: str, value: Sparse24 | Array) -> dict[str, Spec]:
-    if not safetensors_file.is_name(name) or not _stem(name):
+    if not safetensors_file.is_name(name) or (isinstance(value, Sparse24) and not _stem(name)):
         raise ArgumentError(f"a tensor is named {name!r}; expected a string such as 'layer' or 'layer.bias'")
     if isinstance(value, Sparse24):
         shape = value._shape

@@ -12,6 +12,7 @@ import pytest
 import safetensors.numpy
 
 import spmul
+from spmul._io.model_folder import Form, describe
 from spmul._io.safetensors_file import Entry
 
 KEPT = Path(__file__).parents[1] / "data"
@@ -147,6 +148,33 @@ def test_another_writers_shards_load(tmp_path, name):
         loaded = spmul.load(path)
         assert loaded.keys() == {name, "bias"}
         assert loaded[name].to_dense().tolist() == [[0, 0, 0, 2, 0, 0, 0, 0]]
+
+
+def test_a_model_folder_loads_whole_or_by_its_file(tmp_path, command):
+    w = np.tile(np.array([0, 7, 0, -3], np.float16), (2, 2))
+    weights = {"plain": spmul.compress(w), "int8": spmul.compress(w.astype(np.int8)), "four": spmul.quantize(w)}
+    others = {"int8.weight_scale": np.ones((2, 1), np.float32), "head.weight": w + 1}
+    kept = np.tile([7, -3], (2, 2))
+    stored = {
+        "plain.weight": kept.astype(np.float16),
+        "int8.weight": kept.astype(np.int8),
+        "four.weight": np.full((2, 2), 0xD7, np.uint8),
+        "four.weight_scale": np.ones((2, 1), np.float16),
+        **{f"{layer}.bitmask": np.full((2, 1), 0xAA, np.uint8) for layer in weights},
+    }
+    forms = {"plain": Form(8), "int8": Form(8, quantize="int8"), "four": Form(8, bits=4, group_size=128)}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": describe(forms)}))
+    safetensors.numpy.save_file(stored | others, tmp_path / "model.safetensors")
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        assert_same_tensors(spmul.load(path), weights | others)
+    assert "3 of 4 layers are 2:4" in command("inspect", tmp_path)[1]
+
+    spmul.save(tmp_path / "unrelated.safetensors", weights)
+    assert_same_tensors(spmul.load(tmp_path / "unrelated.safetensors"), weights)
+    del stored["plain.bitmask"]
+    safetensors.numpy.save_file(stored | others, tmp_path / "model.safetensors")
+    with pytest.raises(spmul.FormatError, match=r"'plain\.bitmask' is missing"):
+        spmul.load(tmp_path)
 
 
 def test_dense_arrays_of_any_layout_go_along(tmp_path):
