@@ -1,11 +1,13 @@
 // What every part of the C++ interface shares: errors, element types, devices and dense matrices.
 #pragma once
 
+#include <complex>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "spmul/base.h"
@@ -65,6 +67,54 @@ using Stream = spmul_stream;
 inline constexpr Device host{SPMUL_CPU, 0};
 constexpr Device gpu(int index = SPMUL_CURRENT_DEVICE) noexcept { return {SPMUL_CUDA, index}; }
 
+namespace detail {
+
+/// An address that remembers what it pointed to. Pointers to void, to bytes and to other types have no `type`.
+class Pointer {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  constexpr Pointer(const void* address = nullptr) noexcept : address_(address) {}
+  template <class T>
+    requires std::is_object_v<T>
+  constexpr Pointer(const T* address) noexcept : address_(address), type_(type_of<std::remove_all_extents_t<T>>()) {}
+  constexpr operator const void*() const noexcept { return address_; }
+  // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] constexpr Type type() const noexcept { return type_; }
+
+  /// Throws unless the elements can be of the `stated` type. 16-bit integers may hold the bits of 16-bit floats, and
+  /// real numbers the parts of complex ones.
+  constexpr void expect(Type stated, const char* name) const {
+    const bool holds_bits = size_of(type_) == 2 && (stated == Type::fp16 || stated == Type::bf16);
+    const bool holds_parts =
+        (type_ == Type::fp32 && stated == Type::complex64) || (type_ == Type::fp64 && stated == Type::complex128);
+    if (type_ != Type{} && type_ != stated && !holds_bits && !holds_parts) {
+      throw Error(Status::type, std::string(name) + " points to elements of another type than the one given");
+    }
+  }
+
+ private:
+  template <class T>
+  static constexpr Type type_of() noexcept {
+    if (std::is_same_v<T, bool>) return Type::boolean;
+    if (std::is_same_v<T, float>) return Type::fp32;
+    if (std::is_same_v<T, double>) return Type::fp64;
+    if (std::is_same_v<T, std::complex<float>>) return Type::complex64;
+    if (std::is_same_v<T, std::complex<double>>) return Type::complex128;
+    if constexpr (std::is_integral_v<T>) {
+      if (sizeof(T) == 2) return std::is_signed_v<T> ? Type::int16 : Type::uint16;
+      if (sizeof(T) == 4) return std::is_signed_v<T> ? Type::int32 : Type::uint32;
+      if (sizeof(T) == 8) return std::is_signed_v<T> ? Type::int64 : Type::uint64;
+    }
+    return {};
+  }
+
+  const void* address_;
+  Type type_{};
+};
+
+}  // namespace detail
+
 /// A view of the caller's memory; spmul_dense describes the fields.
 struct Dense {
   const void* data = nullptr;  ///< Written through when the view is an output.
@@ -75,13 +125,15 @@ struct Dense {
   std::int64_t row_stride = 0, col_stride = 0;
   std::int64_t batches = 1, batch_stride = 0;
 
-  static constexpr Dense row_major(const void* data, std::size_t bytes, Type type, std::int64_t rows, std::int64_t cols,
-                                   Device device = host) noexcept {
+  static constexpr Dense row_major(detail::Pointer data, std::size_t bytes, Type type, std::int64_t rows,
+                                   std::int64_t cols, Device device = host) {
+    data.expect(type, "data");
     return {data, bytes, type, device, rows, cols, cols, 1};
   }
 
-  static constexpr Dense col_major(const void* data, std::size_t bytes, Type type, std::int64_t rows, std::int64_t cols,
-                                   Device device = host) noexcept {
+  static constexpr Dense col_major(detail::Pointer data, std::size_t bytes, Type type, std::int64_t rows,
+                                   std::int64_t cols, Device device = host) {
+    data.expect(type, "data");
     return {data, bytes, type, device, rows, cols, 1, rows};
   }
 

@@ -22,15 +22,16 @@ enum class Operation : spmul_operation {
 using Allocator = spmul_allocator;
 
 struct Array {
-  const void* data = nullptr;  ///< Written through by export_to.
+  detail::Pointer data{};  ///< Written through by export_to.
   std::size_t bytes = 0;
 };
 
-/// A view of the caller's memory; spmul_sparse_arrays describes the fields.
+/// A view of the caller's memory; spmul_sparse_arrays describes the fields. A type that is left out is that of the
+/// pointers, and one that contradicts them is refused.
 struct SparseArrays {
   Layout layout = Layout::csr;
   Type type{};
-  Type index_type = Type::int32;
+  Type index_type{};
   int index_base = 0;
   Device device = host;
   std::int64_t rows = 0, cols = 0, entries = 0;
@@ -44,11 +45,34 @@ struct SparseOptions {
 
 namespace detail {
 
-inline Argument<spmul_sparse_arrays> to_c(const SparseArrays& m) noexcept {
-  const auto array = [](const Array& a) { return spmul_array{const_cast<void*>(a.data), a.bytes}; };
-  return {spmul_sparse_arrays{static_cast<spmul_layout>(m.layout), static_cast<spmul_type>(m.type),
-                              static_cast<spmul_type>(m.index_type), m.index_base, m.device, m.rows, m.cols, m.entries,
-                              array(m.row_indices), array(m.col_indices), array(m.values)}};
+/// Unsigned indices pass for signed ones, since one that looks negative is out of range either way.
+inline Type index_type_of(const SparseArrays& m) {
+  Type type = m.index_type;
+  for (const Pointer& indices : {m.row_indices.data, m.col_indices.data}) {
+    Type own = indices.type();
+    if (own == Type::uint32 || own == Type::uint64) own = own == Type::uint32 ? Type::int32 : Type::int64;
+    if (type == Type{}) type = own;
+    if (own != Type{} && own != type) {
+      throw Error(Status::type, "row_indices, col_indices and index_type disagree on the type of the indices");
+    }
+  }
+  if (type != Type{}) return type;
+  // Untyped memory leaves no doubt only if it is too small for 64-bit indices.
+  const auto rows = static_cast<std::size_t>(m.layout == Layout::csr ? m.rows + 1 : m.entries);
+  const auto cols = static_cast<std::size_t>(m.layout == Layout::csc ? m.cols + 1 : m.entries);
+  if (m.row_indices.bytes / 8 < rows || m.col_indices.bytes / 8 < cols || rows + cols == 0) return Type::int32;
+  throw Error(Status::type, "index_type is left out, and the pointers to the indices have no type; give it");
+}
+
+inline Argument<spmul_sparse_arrays> to_c(const SparseArrays& m) {
+  const Type type = m.type == Type{} ? m.values.data.type() : m.type;
+  m.values.data.expect(type, "values");
+  const auto array = [](const Array& a) {
+    return spmul_array{const_cast<void*>(static_cast<const void*>(a.data)), a.bytes};
+  };
+  return {spmul_sparse_arrays{static_cast<spmul_layout>(m.layout), static_cast<spmul_type>(type),
+                              static_cast<spmul_type>(index_type_of(m)), m.index_base, m.device, m.rows, m.cols,
+                              m.entries, array(m.row_indices), array(m.col_indices), array(m.values)}};
 }
 
 inline Argument<spmul_sparse_options> to_c(const SparseOptions& options) noexcept {
