@@ -87,7 +87,7 @@ tsan: export TSAN_OPTIONS := allocator_may_return_null=1
 tsan: $(BIN)/ninja ## Run the C++ tests, with their concurrent callers, under ThreadSanitizer
 	$(call sanitized_tests,-fsanitize=thread,SPMUL_OPENMP=OFF)
 
-surface: package ## Record the public surface, after adding to it
+surface: package ## Record the names that the manual has begun to show
 	$(BIN)/python tests/python/surface.py
 
 # The first Python that has what the check needs. Nothing is downloaded, and nothing is installed outside build/.

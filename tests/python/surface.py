@@ -1,6 +1,6 @@
-"""Lists what programs may rely on, one fact a line, so that a compatible change only ever adds lines.
+"""Lists facts about the names that the manual shows, one a line, so that a compatible change only adds lines.
 
-`make surface` runs this file to record the list.
+`make surface` runs this file to add the new ones to the record.
 """
 
 import enum
@@ -17,7 +17,8 @@ import typer.main
 import spmul
 from spmul.cli import app
 
-INCLUDE = Path(__file__).parents[2] / "include"
+ROOT = Path(__file__).parents[2]
+INCLUDE = ROOT / "include"
 RECORD = Path(__file__).with_name("data") / "public-surface.txt"
 
 
@@ -69,13 +70,17 @@ def _signature(name, function):
     parameters = inspect.signature(function).parameters.values()
     if any(each.name.startswith("_") for each in parameters):
         return  # a constructor for the package's own use
-    required = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-    yield f"python {name} requires ({', '.join(required)})"
-    for position, each in enumerate(parameters):
-        if each.name in ("self", "cls"):
-            continue
-        place = each.kind.description + (f" {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else "")
-        yield f"python {name}({each.name}): {place}" + ("" if each.default is each.empty else f" = {each.default!r}")
+    parameters = [each for each in parameters if each.name not in ("self", "cls")]
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    keywords = "".join(f" and {each.name}=" for each in required if each not in positional)
+    for count in range(sum(each in positional for each in required), len(positional) + 1):
+        yield f"python {name} takes {count} by position{keywords}"
+    for each in parameters:
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            yield f"python {name}({each.name})" + ("" if each.default is each.empty else f" = {each.default!r}")
+        if each in positional:
+            yield f"python {name}({each.name}) is at {positional.index(each)}"
 
 
 def _is_ours(value):
@@ -105,25 +110,64 @@ def _python():
 
 
 def _command(name, command):
-    yield f"command {name} requires ({', '.join(each.opts[0] for each in command.params if each.required)})"
     arguments = [each for each in command.params if each.param_type_name == "argument"]
+    flags = "".join(f" and {each.opts[0]}" for each in command.params if each.required and each not in arguments)
+    for count in range(sum(each.required for each in arguments), len(arguments) + 1):
+        yield f"command {name}: takes {count} by position{flags}"
     for each in command.params:
         default = inspect.signature(command.callback).parameters[each.name].default
         choices = [choice.value for choice in type(default)] if isinstance(default, enum.Enum) else []
-        default = "" if each.required else f" = {default.value if choices else default}"
-        labels = [f"argument {arguments.index(each)}"] if each in arguments else each.opts + each.secondary_opts
-        for label in labels:
-            yield f"command {name} {label}{'...' if each.multiple or each.nargs < 0 else ''}{default}"
-            yield from (f"command {name} {label} takes {choice}" for choice in choices)
+        for label in [f"argument {arguments.index(each)}"] if each in arguments else each.opts + each.secondary_opts:
+            yield f"command {name}: {label}{'...' if each.multiple or each.nargs < 0 else ''}"
+            if not each.required:
+                yield f"command {name}: {label} = {default.value if choices else default}"
+            yield from (f"command {name}: {label} takes {choice}" for choice in choices)
     for inner, subcommand in getattr(command, "commands", {}).items():
         yield from _command(f"{name} {inner}", subcommand)
 
 
 def current():
+    """Every fact that holds, whether the manual shows it or not."""
     text = _c_declarations()
     commands = _command("spmul", typer.main.get_command(app))
     return {*_exported_symbols(), *_c_signatures(text), *_c_numbers(text), *_python(), *commands}
 
 
+def words_in_code(markdown):
+    """A flag also counts as the keyword of the same name, since the manual says that they correspond."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", markdown, re.DOTALL))
+    flags = re.findall(r"(?<![\w-])--?[a-z][\w-]*", code)
+    return {*re.findall(r"\w+", code), *flags, *(flag.strip("-").replace("-", "_") for flag in flags)}
+
+
+def names_in(fact):
+    """The names that a program spells out in order to rely on a fact."""
+    kind, _, rest = fact.partition(" ")
+    if kind == "python":
+        return set(re.findall(r"\b(?!__)\w+", rest.split()[0])) - {"spmul"}
+    if kind == "command":
+        command, _, detail = rest.partition(":")
+        return {*command.split()[1:], *re.findall(r"^ (-[\w-]+)", detail)}
+    return set(re.search(r"[ *]((?:spmul_|SPMUL_|cusparseLt)[\w.]+)(?:[():]| =|$)", fact)[1].split("."))
+
+
+def shown(facts):
+    """The headers are the manual's reference for C."""
+    pages = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    words = words_in_code(pages)
+    return {fact for fact in facts if fact.split()[0] in ("c", "symbol") or names_in(fact) <= words}
+
+
+def unannounced(facts, changelog):
+    """The facts for which no entry of the changelog's upgrade steps has every name."""
+    steps = "".join(re.findall(r"^### Upgrading\n(.*?)(?=^#|\Z)", changelog, re.DOTALL | re.MULTILINE))
+    entries = [words_in_code(entry) for entry in re.split(r"^- ", steps, flags=re.MULTILINE)]
+    return sorted(fact for fact in facts if not any(names_in(fact) <= words for words in entries))
+
+
+def recorded():
+    return set(RECORD.read_text().splitlines())
+
+
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(current())))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | shown(current()))))

@@ -12,6 +12,7 @@ from spmul._core.arrays import destination, library_named
 from spmul._core.errors import ArgumentError, Error, choose
 from spmul._core.extras import require
 from spmul._core.machine import build_info, gpu_info
+from spmul._io.atomic import check_writable
 from spmul.cli._terminal import note
 
 
@@ -56,8 +57,11 @@ def parse_layers(texts: Sequence[str] | None) -> list[tuple[int, int]]:
 
 def require_writable(path: Path | None) -> None:
     """Fails before the long work, not after it."""
-    if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
+    if path is None:
+        return
+    if path.is_dir() or not path.absolute().parent.is_dir():
         raise ArgumentError(f"cannot write {path}; expected a file's name in a folder that exists")
+    check_writable(path)
 
 
 def check_plot(path: Path | None) -> None:

@@ -138,3 +138,12 @@ def test_ctrl_c_stops_a_command_and_keeps_what_it_measured(tmp_path):
     assert process.returncode == 130 and "Traceback" not in err
     assert json.loads((tmp_path / "out.json").read_text())["results"][0]["suite"] == "compress"
     assert [path.name for path in tmp_path.iterdir()] == ["out.json"]
+
+
+def test_a_read_only_output_is_refused_before_the_work(command, tmp_path, monkeypatch):
+    (out := tmp_path / "plans.json").write_text("kept")
+    out.chmod(0o444)
+    monkeypatch.setattr("spmul.tune", None)
+    status, _, message = command("tune", "64x64", "--out", out)
+    assert (status, out.read_text()) == (1, "kept")
+    assert "read-only" in message
