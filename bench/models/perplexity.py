@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import spmul.models
-from spmul.models import _data, _source
+from spmul.models import _corpus, _data, _source
 from spmul.models._evaluate import perplexity
 from spmul.models._load import read_model
 from spmul.models._pruning.blocks import find_blocks, linear_layers
@@ -66,7 +66,7 @@ def main() -> None:
             print(f"{variant}: made in {time.process_time() - start:.0f} s of CPU time", flush=True)
             context = _data.context_length(model, tokenizer, None)
             for source in options.test:
-                text = _data.read_text(source, split="test", tokens=options.test_tokens)
+                text = _corpus.read_text(source, tokenizer, split="test", tokens=options.test_tokens)
                 windows = _data.text_batches(model, tokenizer, text, tokens=options.test_tokens, context=context)
                 print(f"{variant}: perplexity {perplexity(model, windows):.2f} on {Path(source).name}", flush=True)
 

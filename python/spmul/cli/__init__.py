@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import spmul
-from spmul.cli import _bench, _demo, _doctor, _dropin, _inspect, _models, _multiply, _tune
+from spmul.cli import _bench, _demo, _doctor, _dropin, _inspect, _models, _multiply, _prune, _tune
 from spmul.cli._terminal import escape_all_output, messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -16,7 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(_demo.demo)
 app.command()(_bench.bench)
 app.command()(_tune.tune)
-app.command()(_models.prune)
+app.command()(_prune.prune)
 app.command("eval")(_models.evaluate)
 app.command()(_models.generate)
 app.command()(_multiply.multiply)

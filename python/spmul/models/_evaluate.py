@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from spmul._core.errors import ArgumentError, Error
 from spmul.models import _data
+from spmul.models._corpus import read_text
 from spmul.models._decoder import decode_speed, prompt_speed
+from spmul.models._folder import recorded_original
 from spmul.models._load import read_model
 from spmul.models._options import Device, DType, check_count, device_named, type_named
 from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
-from spmul.models._save import recorded_original
 from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
 from spmul.torch import SparseLinear
 
@@ -97,7 +98,7 @@ def evaluate(
         tokenizer = read_tokenizer(folder)
         context = _data.context_length(networks[0], tokenizer, context)
         if text is not None:
-            words = _data.read_text(text, split="test", tokens=tokens)
+            words = read_text(text, tokenizer, split="test", tokens=tokens)
             windows = _data.text_batches(networks[0], tokenizer, words, tokens=tokens, context=context)
     errors = {}
     if original_folder is not None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,6 @@ import torch
 from spmul.models._pruning.blocks import linear_layers
 from spmul.models._source import quietly
 from spmul.torch import sparsify
-
-_RECORD = "spmul.json"
-# Tokenizers, image processors and chat templates go along unchanged, and so does the licence.
-_COMPANIONS = (
-    "*token*.json",
-    "*vocab*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "*processor_config.json",
-    "chat_template.*",
-    "LICENSE*",
-    "NOTICE*",
-)
 
 
 def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None, bits: int | None) -> None:
@@ -53,25 +37,9 @@ def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None, bits
     model.config.quantization_config = note
 
 
-def write(model: Any, folder: Path, source: Path, record: Mapping[str, object]) -> None:
-    """`record` says where the model came from and how it was pruned."""
+def write_weights(model: Any, folder: Path) -> None:
     try:
         with quietly():
             model.save_pretrained(folder)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write the model to {folder}: {error}") from None
-    for path in folder.glob("*.safetensors"):  # safetensors leaves them readable by their owner alone.
-        shutil.copymode(folder / "config.json", path)
-    for pattern in _COMPANIONS:
-        for path in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(path, folder / path.name)
-    (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
-
-
-def recorded_original(folder: Path) -> str | None:
-    """The model that this one was pruned from, if it says."""
-    try:
-        original = json.loads((folder / _RECORD).read_bytes())["original"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    return original if isinstance(original, str) else None

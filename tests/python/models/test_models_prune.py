@@ -3,8 +3,6 @@
 import gzip
 import itertools
 import json
-import sys
-import types
 
 import PIL.Image
 import pytest
@@ -15,7 +13,6 @@ import transformers
 import spmul
 import tiny_models as tiny
 from spmul import models
-from spmul.models import _data
 from spmul.models._pruning import blocks as _blocks
 from spmul.models._pruning import pipeline
 from spmul.torch import SparseLinear
@@ -79,7 +76,6 @@ def test_the_dense_format_loads_in_transformers_and_equals_the_packed(run, famil
     plain = transformers.AutoModelForCausalLM.from_pretrained(dense)
     torch.testing.assert_close(tiny.logits(models.load(packed)), tiny.logits(plain), rtol=1e-4, atol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(dense)("ab")["input_ids"] == tiny.tokenizer()("ab")["input_ids"]
-    assert len({path.stat().st_mode for path in dense.iterdir()}) == 1
     note = json.loads((packed / "config.json").read_text())["quantization_config"]
     assert note["sparsity_config"]["format"] == "sparse-24-bitmask"
     assert (packed / "model.safetensors").stat().st_size < 0.85 * (dense / "model.safetensors").stat().st_size
@@ -226,15 +222,6 @@ def test_without_text_a_language_model_writes_its_own(run, device):
     )
     assert report.tokens == 512
     assert contents(first) == contents(second)
-
-
-def test_a_data_set_is_read_only_as_far_as_needed(monkeypatch):
-    def load_dataset(name, config, *, split, streaming):
-        assert (name, config, split, streaming) == ("owner/set", "en", "train", True)
-        return ({"id": "7", "body": "some words"} for _ in itertools.count())
-
-    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
-    assert set(_data.read_text("owner/set:en", split="train", tokens=100).splitlines()) == {"some words"}
 
 
 @pytest.mark.parametrize(

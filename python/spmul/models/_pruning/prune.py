@@ -14,13 +14,15 @@ import torch
 
 from spmul._core.errors import ArgumentError, choose
 from spmul.models import _save
+from spmul.models._corpus import Column, Text
 from spmul.models._data import input_batches, token_count
+from spmul.models._folder import check_output, original_name, save_model, whole_folder
 from spmul.models._load import read_model
 from spmul.models._options import EIGHT_BIT_TYPES, FLOAT_TYPES, Device, DType, check_count, device_named, type_named
 from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, weight_of
 from spmul.models._pruning.pipeline import METHODS, Recipe, most_sensitive, prune_blocks
-from spmul.models._pruning.resume import Journal, check_output
-from spmul.models._source import Source, folder_of
+from spmul.models._pruning.resume import SETTINGS, Journal
+from spmul.models._source import Source
 from spmul.torch._model_layers import Layers
 
 # A layer's Hessian is well estimated from this many tokens for each of its inputs.
@@ -45,7 +47,8 @@ def prune(
     out: Source,
     *,
     method: str = "refine",
-    text: Source | None = None,
+    text: Text | None = None,
+    column: Column = None,
     images: Source | None = None,
     tokens: int | None = None,
     context: int | None = None,
@@ -90,8 +93,8 @@ def prune(
     float_type, eight_bit = _types(dtype, bits, is_packed=is_packed)
     recipe = Recipe(method=method, epochs=epochs if method == "refine" else 0, quantizes=bits is not None)
     where, out = device_named(device), Path(out)
-    check_output(out)
-    source = folder_of(model)
+    check_output(out, SETTINGS)
+    source = whole_folder(model)
 
     network = read_model(source, torch.device("cpu"), float_type, pack=False).requires_grad_(False)
     layers = _block_layers(network)
@@ -100,7 +103,9 @@ def prune(
     if recipe.needs_inputs or keep_dense:
         widest = max(weight_of(layers[name]).shape[1] for name in sizes)
         tokens = tokens or -(-widest * _TOKENS_PER_INPUT // _TOKEN_STEP) * _TOKEN_STEP
-        batches = input_batches(network, source, text=text, images=images, tokens=tokens, context=context, device=where)
+        batches = input_batches(
+            network, source, text=text, column=column, images=images, tokens=tokens, context=context, device=where
+        )
         if (count := token_count(network, batches)) < widest:
             warnings.warn(f"too little text: {count} tokens for layers with up to {widest} inputs", stacklevel=2)
     names = sizes.keys() - (most_sensitive(network, batches, sizes, keep_dense, where) if keep_dense else set())
@@ -120,9 +125,9 @@ def prune(
     del layers  # Packing frees each dense weight in turn.
     if is_packed:
         _save.pack(network, names, eight_bit, bits)
-    original = str(source.resolve() if Path(model).expanduser().exists() else model)
-    with journal.draft() as folder:
-        _save.write(network, folder, source, {"original": original, "method": method, "tokens": report.tokens})
+    save_model(
+        network, out, source, {"original": original_name(model, source), "method": method, "tokens": report.tokens}
+    )
     return report
 
 

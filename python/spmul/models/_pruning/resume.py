@@ -1,11 +1,9 @@
-"""The output folder of a pruning run: finished blocks while it lasts, then the model."""
+"""Lets an interrupted pruning run go on after its last finished block."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +14,17 @@ from torch import nn
 from spmul._core.errors import ArgumentError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
+from spmul.models._folder import unfinished_folder
 
-_UNFINISHED = "unfinished"
-_SETTINGS = "spmul-settings.json"
-
-
-def check_output(out: Path) -> None:
-    """Only a new folder, an empty one or that of an interrupted run may be written to."""
-    if not out.exists() or (out / _UNFINISHED / _SETTINGS).is_file():
-        return
-    if not out.is_dir() or any(path.name != _UNFINISHED or any(path.iterdir()) for path in out.iterdir()):
-        raise ArgumentError(f"out is {out}, which already holds something; expected a new or empty folder")
+SETTINGS = "spmul-settings.json"
 
 
 class Journal:
     """Keeps each finished block on disk, for a later run with the same settings."""
 
     def __init__(self, out: Path, settings: Mapping[str, Any]) -> None:
-        self._out = out
-        self._folder = out / _UNFINISHED
-        path = self._folder / _SETTINGS
+        self._folder = unfinished_folder(out)
+        path = self._folder / SETTINGS
         if any(self._folder.glob("*.safetensors")):
             earlier = parse_object(path.read_bytes(), str(path))
             if changed := [key for key, value in settings.items() if earlier.get(key) != value]:
@@ -44,7 +33,6 @@ class Journal:
                     "repeat that run's arguments to resume it, or choose another folder"
                 )
         else:
-            self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
                 file.write(json.dumps(settings).encode())
 
@@ -65,16 +53,6 @@ class Journal:
         tensors = {name: value.to("cpu", types[name]).contiguous() for name, value in _parameters(layers).items()}
         with replacing(self._path(block)) as file:
             file.write(safetensors.torch.save(tensors))
-
-    @contextlib.contextmanager
-    def draft(self) -> Iterator[Path]:
-        """Yields a folder for the model, and then moves its files into place. Until the config moves, it is none."""
-        draft = self._folder / "model"
-        shutil.rmtree(draft, ignore_errors=True)
-        yield draft
-        for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-            path.replace(self._out / path.name)
-        shutil.rmtree(self._folder)
 
     def _path(self, block: str) -> Path:
         return self._folder / f"{block}.safetensors"

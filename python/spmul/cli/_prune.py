@@ -1,0 +1,83 @@
+"""`spmul prune`."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spmul._core.extras import require
+from spmul.cli._model_options import TEXT_HELP, Column, Context, Images, Model, reporting
+from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device
+from spmul.cli._terminal import messages, note, progress, results, size_text
+
+
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("Interrupted. The same command goes on after the last finished block.")
+        raise
+
+
+def prune(
+    model: Model,
+    out: Annotated[Path, typer.Option(*OUT_FLAGS, help="A new folder; or an interrupted run's, to resume it.")],
+    method: Annotated[str, typer.Option(help="refine, sparsegpt, wanda or magnitude.")] = "refine",
+    text: Annotated[
+        str | None, typer.Option(help=f"Calibration text: {TEXT_HELP} By default the model writes it.")
+    ] = None,
+    column: Column = None,
+    images: Images = None,
+    tokens: Annotated[
+        int | None, typer.Option(help="Calibration tokens. By default about ten for each input of the widest layer.")
+    ] = None,
+    context: Context = None,
+    epochs: Annotated[int, typer.Option(help="How often refine trains each block on the calibration data.")] = 2,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Layers to leave dense, such as down_proj or 'layers.0'. May be repeated.")
+    ] = None,
+    keep_dense: Annotated[float, typer.Option(help="The fraction of weights, the most sensitive, to leave dense.")] = 0,
+    dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32; or int8 or fp8 layers.")] = None,
+    bits: Annotated[int | None, typer.Option(help="4 also rounds the kept weights to 4 bits.")] = None,
+    format: Annotated[str, typer.Option(help="packed; or dense, which any other tool can load.")] = "packed",
+    device: DeviceOption = DeviceChoice.auto,
+) -> None:
+    """Prune a Hugging Face model to 2:4, one block at a time."""
+    models = require("spmul.models", "spmul prune")
+    start = time.monotonic()
+    with _resumable(), reporting(), progress() as bar:
+        task = bar.add_task("Reading the model and the calibration data", total=None)
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, description="Pruning blocks" if done < total else "Saving", completed=done, total=total)
+            if done and bar.disable:
+                messages.print(f"block {done} of {total} done after {time.monotonic() - start:.0f} s")
+
+        report = models.prune(
+            model,
+            out,
+            method=method,
+            text=text,
+            column=column,
+            images=images,
+            tokens=tokens,
+            context=context,
+            epochs=epochs,
+            skip=skip or (),
+            keep_dense=keep_dense,
+            dtype=dtype,
+            bits=bits,
+            format=format,
+            device=choose_device(device),
+            progress=show,
+        )
+    size = size_text(sum(path.stat().st_size for path in out.glob("*.safetensors")))
+    calibration = f" on {report.tokens} tokens" if report.tokens else ""
+    lines = [f"Pruned {len(report.pruned)} layers by {method}{calibration}, and wrote {out} ({size})."]
+    if report.kept_dense:
+        lines.append(f"Left dense: {', '.join(report.kept_dense)}")
+    results.print("\n".join(lines), markup=False, soft_wrap=True)
