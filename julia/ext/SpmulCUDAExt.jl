@@ -27,7 +27,8 @@ Spmul.index_type(::CuVector, entries) = entries < typemax(Int32) ? Int32 : Int64
 Spmul.SparseMatrix(A::CuSparseMatrixCSC) = Spmul.from_csc(size(A), A.nnz, A.colPtr, A.rowVal, A.nzVal)
 
 function Spmul.replace_contents!(C::CuSparseMatrixCSC{T,Ti}, D::SparseMatrix) where {T,Ti}
-    C.colPtr, C.rowVal, C.nzVal = Spmul.csc_vectors(D, Ti)
+    colptr, rowval, nzval = Spmul.csc_vectors(D, Ti)
+    C.colPtr, C.rowVal, C.nzVal = colptr, rowval, convert(CuVector{T}, nzval)
     C.nnz = length(C.nzVal)
     return C
 end

@@ -6,6 +6,7 @@ The environment variable `SPMUL_LIBRARY` gives the path of `libspmul.so.0`, if t
 module Spmul
 
 using LinearAlgebra
+using Serialization
 using SparseArrays
 
 export SparseMatrix, SpmulError

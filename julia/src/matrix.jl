@@ -10,9 +10,25 @@ mutable struct Handle
     end
 end
 
-destroy(handle::Handle) = @ccall libspmul.spmul_sparse_destroy(handle.pointer::Ptr{Cvoid})::Cvoid
+# Finalizers run in any order at exit, and a later one may still use the matrix.
+function destroy(handle::Handle)
+    @ccall libspmul.spmul_sparse_destroy(handle.pointer::Ptr{Cvoid})::Cvoid
+    handle.pointer = C_NULL
+end
 
-Base.unsafe_convert(::Type{Ptr{Cvoid}}, handle::Handle) = handle.pointer
+# Precompiling and packages such as JLD2 store an object's fields, with null for each pointer.
+function Base.unsafe_convert(::Type{Ptr{Cvoid}}, handle::Handle)
+    handle.pointer == C_NULL || return handle.pointer
+    throw(ArgumentError("this SparseMatrix was finalized, or made in another process; store sparse(A) in its place"))
+end
+
+"Another handle on the same entries. The library frees them with the last one."
+view_of(handle::Handle, operation) = Handle() do made
+    @ccall libspmul.spmul_sparse_view(handle::Ptr{Cvoid}, operation::Int32, made::Ref{Ptr{Cvoid}})::Int32
+end
+
+# A copy of the fields would have the pointer but no finalizer, and would dangle once the original is collected.
+Base.deepcopy_internal(handle::Handle, seen::IdDict) = get!(() -> view_of(handle, AS_IS), seen, handle)::Handle
 
 """
     SparseMatrix(A::SparseMatrixCSC)
@@ -57,15 +73,11 @@ function Base.show(io::IO, A::SparseMatrix{T}) where {T}
     print(io, join(size(A), "×"), " SparseMatrix{", T, "} with ", nnz(A), " stored entries")
 end
 
-function flipped(A::SparseMatrix{T}, operation) where {T}
-    handle = Handle() do made
-        @ccall libspmul.spmul_sparse_view(A.handle::Ptr{Cvoid}, operation::Int32, made::Ref{Ptr{Cvoid}})::Int32
-    end
-    return SparseMatrix{T}(handle, reverse(size(A)), A.model)
-end
+viewed(A::SparseMatrix{T}, operation, dims) where {T} = SparseMatrix{T}(view_of(A.handle, operation), dims, A.model)
 
-Base.transpose(A::SparseMatrix) = flipped(A, TRANSPOSE)
-Base.adjoint(A::SparseMatrix) = flipped(A, ADJOINT)
+Base.copy(A::SparseMatrix) = viewed(A, AS_IS, size(A))
+Base.transpose(A::SparseMatrix) = viewed(A, TRANSPOSE, reverse(size(A)))
+Base.adjoint(A::SparseMatrix) = viewed(A, ADJOINT, reverse(size(A)))
 
 "New vectors with the CSC form of `A`."
 function csc_vectors(A::SparseMatrix{T}, Ti::Type) where {T}
@@ -84,3 +96,11 @@ end
 SparseArrays.sparse(A::SparseMatrix) = csc_matrix(size(A), csc_vectors(A, index_type(A.model, nnz(A)))...)
 
 Base.Matrix(A::SparseMatrix) = Matrix(SparseMatrixCSC(size(A)..., map(Vector, csc_vectors(A, Int))...))
+
+# A pointer means nothing in another process, so the entries travel.
+function Serialization.serialize(stream::AbstractSerializer, A::SparseMatrix)
+    Serialization.serialize_type(stream, typeof(A))
+    serialize(stream, sparse(A))
+end
+
+Serialization.deserialize(stream::AbstractSerializer, ::Type{<:SparseMatrix}) = SparseMatrix(deserialize(stream))

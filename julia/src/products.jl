@@ -1,16 +1,24 @@
 const Flipped{A} = Union{Adjoint{<:Any,<:A},Transpose{<:Any,<:A}}
 const Factor = Union{SparseMatrix,AbstractVecOrMat}
+const Banded = Union{Diagonal,Bidiagonal,Tridiagonal,SymTridiagonal}
+
+"`issparse` is false for the banded types and for their wrappers, though a dense copy of one takes n² elements."
+is_banded(::Banded) = true
+is_banded(x::AbstractArray) = parent(x) !== x && is_banded(parent(x))
 
 "What the library can read: a SparseMatrix, or a strided array that may be flipped. Anything else is copied."
 readable(x::Union{SparseMatrix,StridedVecOrMat,Flipped{StridedVecOrMat}}) = x
 readable(x::AbstractSparseMatrix) = SparseMatrix(x)
-readable(x::Adjoint{<:Any,<:AbstractSparseMatrix}) = readable(parent(x))'
-readable(x::Transpose{<:Any,<:AbstractSparseMatrix}) = transpose(readable(parent(x)))
-readable(x::AbstractMatrix) = issparse(x) ? SparseMatrix(sparse(x)) : Matrix(x)
+readable(x::Adjoint{<:Any,<:Union{AbstractSparseMatrix,Banded}}) = readable(parent(x))'
+readable(x::Transpose{<:Any,<:Union{AbstractSparseMatrix,Banded}}) = transpose(readable(parent(x)))
+readable(x::AbstractMatrix) = issparse(x) || is_banded(x) ? SparseMatrix(sparse(x)) : Matrix(x)
 readable(x::AbstractVector) = Vector(x)
 
 "Calls `body` with the `spmul_operand` of a readable `x`, whose memory stays in place until then."
-with_operand(body, x::SparseMatrix) = GC.@preserve x body(Operand(x.handle.pointer, C_NULL, AS_IS))
+function with_operand(body, x::SparseMatrix)
+    return GC.@preserve x body(Operand(Base.unsafe_convert(Ptr{Cvoid}, x.handle), C_NULL, AS_IS))
+end
+
 with_operand(body, x::Adjoint) = with_operand(body, parent(x), ADJOINT)
 with_operand(body, x::Transpose) = with_operand(body, parent(x), TRANSPOSE)
 with_operand(body, ::Nothing) = body(Operand(C_NULL, C_NULL, AS_IS))
@@ -72,7 +80,22 @@ function compute_type(C, A, B)
     return promote_type(product_type(A, B), eltype(C))
 end
 
+"""
+The type to make a result in before it goes into `C`. The library would wrap an integer that `C` cannot hold, whereas
+Julia's conversion throws an `InexactError`.
+"""
+function result_type(C, A, B, α, β)
+    T, P = eltype(C), product_type(A, B)
+    T <: Integer && P <: Integer || return T
+    is_scaled = !all(in((0, 1)), (α, β))
+    fits = typemin(T) <= typemin(P) && typemax(P) <= typemax(T) && !(is_scaled && sizeof(T) < 8)
+    return fits ? T : promote_type(P, Int64)
+end
+
 function multiply!(C::StridedVecOrMat, A, B, α, β)
+    if (R = result_type(C, A, B, α, β)) != eltype(C)
+        return copyto!(C, eltype(C).(multiply!(iszero(β) ? similar(C, R) : R.(C), A, B, α, β)))
+    end
     with_product(A, B, nothing, α, β, compute_type(C, A, B)) do a, b, options
         GC.@preserve C check(@ccall libspmul.spmul_general_multiply(
             a::Ref{Operand}, b::Ref{Operand}, dense_view(C)::Ref{Dense}, options::Ref{GeneralOptions}
@@ -83,7 +106,8 @@ end
 
 function multiply!(C::AbstractSparseMatrix, A, B, α, β)
     addend = iszero(β) ? nothing : SparseMatrix(C)
-    replace_contents!(C, sparse_product(A, B, addend, α, β, compute_type(C, A, B); result=eltype(C)))
+    T, result = compute_type(C, A, B), result_type(C, A, B, α, β)
+    replace_contents!(C, sparse_product(A, B, addend, α, β, result == eltype(C) ? T : result; result))
     return C
 end
 
@@ -102,6 +126,8 @@ end
 
 Base.:*(A::SparseMatrix, B::Factor) = multiply(A, readable(B))
 Base.:*(A::AbstractMatrix, B::SparseMatrix) = multiply(readable(A), B)
+Base.:*(A::SparseMatrix, J::UniformScaling) = A * J(size(A, 2))
+Base.:*(J::UniformScaling, B::SparseMatrix) = J(size(B, 1)) * B
 Base.:*(x::Adjoint{<:Any,<:AbstractVector}, B::SparseMatrix) = (B' * parent(x))'
 Base.:*(x::Transpose{<:Any,<:AbstractVector}, B::SparseMatrix) = transpose(transpose(B) * parent(x))
 

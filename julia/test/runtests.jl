@@ -1,5 +1,6 @@
 using LinearAlgebra
 using Random
+using Serialization
 using SparseArrays
 using Spmul
 using Test
@@ -18,6 +19,12 @@ end
 
 wrapped(x) = SparseMatrix(sparse(x))
 same(found, expected) = typeof(found) == typeof(expected) && found == expected
+
+function serialized(x)
+    buffer = IOBuffer()
+    serialize(buffer, x)
+    return deserialize(seekstart(buffer))
+end
 
 @testset "Spmul" begin
     @testset "$S times $T has Julia's type and value" for (S, T) in zip([TYPES; TYPES], [TYPES; reverse(TYPES)])
@@ -82,6 +89,53 @@ same(found, expected) = typeof(found) == typeof(expected) && found == expected
         GC.gc()
         @test Matrix(flipped) == [1; 2;;]
         @test repr(flipped) == "2×1 SparseMatrix{Float64} with 2 stored entries"
+    end
+
+    @testset "a narrow output throws, and is left as it was" begin
+        A = wrapped([100 100])
+        for C in (Int8[7;;], sparse(Int8[7;;]))
+            @test_throws InexactError mul!(C, A, [1; 1;;])
+            @test_throws InexactError mul!(C, wrapped(Int8[1 1]), Int8[1; 1;;], 100, 0)
+            @test mul!(C, A, [2; -1;;], 1, 1) == [107;;]
+        end
+        @test_throws InexactError mul!(UInt64[0], A, [1, -2])
+    end
+
+    @testset "$(nameof(duplicate)) outlives the original" for duplicate in (copy, deepcopy, serialized)
+        x = random(ComplexF64, 4, 5)
+        A = wrapped(x)'
+        B = duplicate(A)
+        finalize(A.handle)
+        others = [wrapped(100x) for _ in 1:100]
+        @test typeof(B) == typeof(A) && Matrix(B) == x' && B * ones(4) == x' * ones(4)
+        @test_throws "was finalized" A * ones(4)
+        @test_throws "was finalized" nnz(A)
+    end
+
+    @testset "a matrix inside another object is copied too" begin
+        A, v = wrapped([1 2]), [3]
+        for (B, w, C, u) in (deepcopy(Any[A, v, A, v]), serialized(Any[A, v, A, v]))
+            @test Matrix(B) == Matrix(C) == [1 2] && w === u == [3]
+        end
+    end
+
+    @testset "structured factors keep a product sparse" begin
+        x, y = random(ComplexF64, 6, 6), random(ComplexF64, 6, 6)
+        A, band = wrapped(x), Tridiagonal(y)
+        for S in (
+            Diagonal(y), I(6), Bidiagonal(y, :L), band, SymTridiagonal(diag(y), diag(y, 1))', Symmetric(band),
+            UpperTriangular(band), view(Diagonal(y), :, 6:-1:1), Hermitian(sparse(y + y')), LowerTriangular(sparse(y))',
+        )
+            @test sparse(S * A) == Matrix(S) * x && S * A isa SparseMatrix
+            @test sparse(A * S) == x * Matrix(S) && A * S isa SparseMatrix
+        end
+        @test sparse(2I * A * I) == 2x
+        @test mul!(zeros(ComplexF64, 6, 6), band, A) == band * x
+        @test same(UpperTriangular(y) * A, triu(y) * x)
+
+        n = 10^6  # A dense copy would take 8 TB.
+        D, T = Diagonal(fill(2.0, n)), SymTridiagonal(ones(n), ones(n - 1))
+        @test sparse(D * SparseMatrix(sparse(1.0I, n, n)) * T) == 2sparse(T)
     end
 
     @testset "errors" begin
