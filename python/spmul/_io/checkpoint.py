@@ -21,9 +21,9 @@ from spmul._io import model_folder, safetensors_file
 from spmul._io.model_folder import Form
 from spmul._io.paths import accessing
 from spmul._io.safetensors_file import Entry, Header, Spec
-from spmul._structured.formats import quantized, two_four
-from spmul._structured.formats.quantized import Quantization
-from spmul._structured.weight import Sparse24, compress, from_levels
+from spmul._structured import formats
+from spmul._structured.formats import Format, two_four
+from spmul._structured.weight import Sparse24, from_parts
 
 _VERSION = 1
 _VERSION_KEY = "spmul.version"
@@ -55,58 +55,34 @@ class SparseEntry:
     """A 2:4 weight in a checkpoint, whose types and sizes have been checked."""
 
     prefix: str
-    compressed: Entry
-    bitmask: Entry
+    format: Format
+    parts: dict[str, Entry]
+    """Those with a row for each output, under their names in `format`."""
     shape: tuple[int, ...]
     notes: dict[str, Any]
 
     @property
     def nbytes(self) -> int:
-        return self.compressed.nbytes + self.bitmask.nbytes
+        return sum(part.nbytes for part in self.parts.values())
 
     @property
     def dtype(self) -> str:
-        return self.compressed.dtype
+        element = self.parts[self.format.TYPED_PART].dtype
+        return f"{self.format.bits}-bit {element}" if self.format.bits else element
 
     def check_bits(self) -> None:
-        bitmask = read_array(self.bitmask)
-        with _blaming(self.bitmask.path):
+        bitmask = read_array(self.parts["bitmask"])
+        with _blaming(self.parts["bitmask"].path):
             two_four.check_bits(self.prefix, bitmask, self.shape[-1])
 
-    def _pack(self, library: Library, gpu: Gpu) -> Sparse24:
-        # NumPy decodes on the CPU, and a GPU's library on the GPU.
-        decoder = library_named("numpy") if gpu is None else library
-        compressed, bitmask = (move(read_array(part), decoder, gpu) for part in (self.compressed, self.bitmask))
-        dense = move(two_four.decode(compressed, bitmask, self.shape[-1]), library, gpu)
-        return compress(dense, pattern=self.notes["pattern"])
-
     def read(self, library: Library, gpu: Gpu) -> Sparse24:
+        arrays = {name: read_array(part) for name, part in self.parts.items()}
         try:
-            weight = self._pack(library, gpu)
+            weight = from_parts(self.format, arrays, self.shape, library, gpu, self.notes["pattern"])
         except (ArgumentError, DTypeError, PatternError) as error:
-            raise FormatError(f"{self.compressed.path}: tensor '{self.compressed.name}': {error}") from None
+            values = self.parts[self.format.PARTS[0]]
+            raise FormatError(f"{values.path}: tensor '{values.name}': {error}") from None
         return weight.T if self.notes["transposed"] else weight
-
-
-@dataclass(frozen=True)
-class QuantizedEntry(SparseEntry):
-    """`compressed` is its levels."""
-
-    scales: Entry
-    quantization: Quantization
-
-    @property
-    def nbytes(self) -> int:
-        return super().nbytes + self.scales.nbytes
-
-    @property
-    def dtype(self) -> str:
-        return f"{self.quantization.bits}-bit {self.scales.dtype}"
-
-    def _pack(self, library: Library, gpu: Gpu) -> Sparse24:
-        levels = quantized.decode(read_array(self.compressed), read_array(self.bitmask), self.shape[-1])
-        weight = from_levels(levels, read_array(self.scales), self.quantization)
-        return weight._in(move(weight._buffer, library, gpu))
 
 
 def _read_notes(header: Header) -> dict[str, Any]:
@@ -124,33 +100,16 @@ def _checked_notes(name: str, notes: object) -> dict[str, Any]:
     return {key: notes.get(key, values[0]) for key, values in _NOTES.items()}
 
 
-def _quantized_entry(prefix: str, entries: Mapping[str, Entry], notes: dict[str, Any]) -> QuantizedEntry:
-    quantized.check_small_parts(prefix, entries)
-    levels, bitmask, sizes, scales, fields = (entries[prefix + part] for part in quantized.PARTS)
-    shape = tuple(read_array(sizes).reshape(-1).tolist())
-    quantization = quantized.check_sizes(prefix, entries, shape, read_array(fields).tolist())
-    return QuantizedEntry(prefix, levels, bitmask, shape, notes, scales, quantization)
-
-
 def _sparse_entry(prefix: str, entries: Mapping[str, Entry], notes: dict[str, Any]) -> SparseEntry:
-    if quantized.parts_of(prefix, entries) is quantized.PARTS:
-        return _quantized_entry(prefix, entries, notes)
-    two_four.require_parts(prefix, entries)
-    compressed, bitmask, sizes = (entries[prefix + part] for part in two_four.PARTS)
-    two_four.check_shape_part(prefix, sizes)
-    shape = tuple(read_array(sizes).reshape(-1).tolist())
-    two_four.check_sizes(prefix, shape, compressed, bitmask)
-    return SparseEntry(prefix, compressed, bitmask, shape, notes)
+    format, shape = formats.check_sizes(prefix, entries, lambda entry: read_array(entry).reshape(-1).tolist())
+    return SparseEntry(prefix, format, {part: entries[prefix + part] for part in format.FOLDER_NAMES}, shape, notes)
 
 
 def _layer_entry(layer: str, form: Form, entries: dict[str, Entry]) -> SparseEntry:
     """Takes a model folder's layer out of `entries`. An 8-bit layer's scale stays there, as a tensor of its own."""
     shape = (form.check(layer, entries), form.in_features)
-    values, bitmask = (entries.pop(f"{layer}.{part}") for part in (model_folder.WEIGHT, model_folder.BITMASK))
-    plain = f"{layer}.", values, bitmask, shape, _checked_notes(layer, {})
-    if form.bits is None:
-        return SparseEntry(*plain)
-    return QuantizedEntry(*plain, entries.pop(f"{layer}.{model_folder.SCALE}"), form.quantization)
+    parts = {part: entries.pop(f"{layer}.{name}") for part, name in form.quantization.FOLDER_NAMES.items()}
+    return SparseEntry(f"{layer}.", form.quantization, parts, shape, _checked_notes(layer, {}))
 
 
 def directory_of(headers: Sequence[Header], layers: Mapping[str, Form]) -> dict[str, Entry | SparseEntry]:
@@ -175,7 +134,7 @@ def directory_of(headers: Sequence[Header], layers: Mapping[str, Form]) -> dict[
         }
         for name, entry in entries.items():
             stem, dot, part = name.rpartition(".")
-            weight = sparse.get(stem + dot) if part in quantized.parts_of(stem + dot, entries) else None
+            weight = sparse.get(stem + dot) if part in formats.stored_as(stem + dot, entries).PARTS else None
             key, value = (name, entry) if weight is None else (stem + weight.notes["suffix"], weight)
             if directory.setdefault(key, value) is not value:
                 raise FormatError(f"'{key}' is both a tensor and a 2:4 weight")
@@ -225,16 +184,8 @@ def _specs_of(name: str, value: Sparse24 | Array) -> dict[str, Spec]:
     if not safetensors_file.is_name(name) or (isinstance(value, Sparse24) and not _stem(name)):
         raise ArgumentError(f"a tensor is named {name!r}; expected a string such as 'layer' or 'layer.bias'")
     if isinstance(value, Sparse24):
-        shape = value._shape
-        if value.bits:
-            parts = value._quantization.describe_parts(shape, value._type)
-            return {f"{_stem(name)}.{part}": Spec(element.name, sizes) for part, (element, sizes) in parts.items()}
-        specs = (
-            Spec(value._type.name, two_four.compressed_shape(shape)),
-            Spec("uint8", two_four.bitmask_shape(shape)),
-            Spec("int64", (len(shape), 1)),
-        )
-        return {f"{_stem(name)}.{part}": spec for part, spec in zip(two_four.PARTS, specs, strict=True)}
+        parts = value._format.describe(value._shape, value._type)
+        return {f"{_stem(name)}.{part}": Spec(element.name, sizes) for part, (element, sizes) in parts.items()}
     library = library_of(value, f"'{name}'")
     library.describe(library.readable(library.detached(value), f"'{name}'"), f"'{name}'")
     if (element := type_of(value.dtype)).name not in safetensors_file.BITS:
@@ -254,12 +205,8 @@ def _on_host(array: Array) -> Array:
 
 def _contents(tensors: Mapping[str, Sparse24 | Array]) -> Iterator[tuple[str, Array]]:
     for name, value in tensors.items():
-        if isinstance(value, Sparse24) and value.bits:
-            yield from ((f"{_stem(name)}.{part}", array) for part, array in value._to_parts().items())
-        elif isinstance(value, Sparse24):
-            parts = (*two_four.encode(value._weight.to_dense()), np.array(value._shape, np.int64))
-            for part, array in zip(two_four.PARTS, parts, strict=True):
-                yield f"{_stem(name)}.{part}", _on_host(array)
+        if isinstance(value, Sparse24):
+            yield from ((f"{_stem(name)}.{part}", _on_host(array)) for part, array in value._to_parts().items())
         else:
             yield name, _on_host(value)
 
@@ -283,16 +230,15 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, Sparse24 | Array]) 
     weights = {name: value for name, value in tensors.items() if isinstance(value, Sparse24)}
     # A state dict's weights are in the bitmask form already. They are checked so that every saved file can be loaded.
     for prefix in two_four.find_prefixes(tensors.keys() - weights.keys()):
-        check = quantized.check if quantized.parts_of(prefix, specs) is quantized.PARTS else two_four.checked_parts
-        check(prefix, tensors)
+        formats.check(prefix, tensors)
         if prefix[:-1] in specs:
             raise ArgumentError(f"'{prefix[:-1]}' names both a tensor and a 2:4 weight; rename one")
     for name, weight in weights.items():
         if name in specs:
             raise ArgumentError(f"'{name}' names both a 2:4 weight and a part of another; rename one")
-        if weight.bits and f"{_stem(name)}.compressed" in specs:
+        if "compressed" not in weight._format.PARTS and f"{_stem(name)}.compressed" in specs:
             raise ArgumentError(f"'{_stem(name)}.compressed' would be taken for a part of '{name}'; rename it")
-        two_four.require_parts(f"{_stem(name)}.", specs, quantized.parts_of(f"{_stem(name)}.", specs))
+        two_four.require_parts(f"{_stem(name)}.", specs, weight._format.PARTS)
 
     # transformers insists on "format".
     metadata = {"format": "pt", _VERSION_KEY: str(_VERSION)}

@@ -25,8 +25,9 @@ from typing import Any
 
 from spmul._core.arrays import Array, Type
 from spmul._core.errors import ArgumentError, FormatError
-from spmul._structured.formats import two_four
-from spmul._structured.formats.quantized import PLAIN, SCALE_TYPES, Quantization
+from spmul._structured.formats import Format, format_of, two_four
+from spmul._structured.formats.base import check_part
+from spmul._structured.formats.quantized import SCALE_TYPES
 
 METHOD = "spmul"
 VERSION = 2
@@ -59,15 +60,15 @@ class Form:
             raise ArgumentError("it has a group_size but no bits")
 
     @property
-    def quantization(self) -> Quantization:
-        return PLAIN if self.bits is None else Quantization.checked(self.bits, self.group_size)
+    def quantization(self) -> Format:
+        return format_of(self.bits, self.group_size)
 
     def parts(self, out_features: int) -> dict[str, tuple[tuple[Type, ...], tuple[int, ...]]]:
         """The types that each of a layer's tensors may have, and its shape."""
         shape = (out_features, self.in_features)
         bitmask = (Type.uint8,), two_four.bitmask_shape(shape)
         if self.bits:
-            described = self.quantization.describe_parts(shape, Type.float16)
+            described = self.quantization.describe(shape, Type.float16)
             (element, levels), (_, scales) = described["levels"], described["scales"]
             return {WEIGHT: ((element,), levels), BITMASK: bitmask, SCALE: (SCALE_TYPES, scales)}
         values = two_four.compressed_shape(shape)
@@ -82,7 +83,7 @@ class Form:
         out_features: int = next(iter(tensors[f"{layer}.{WEIGHT}"].shape), 0)
         reason = f", since the config gives the layer {json.dumps(self._options())}"
         for part, (types, shape) in self.parts(out_features).items():
-            two_four.check_part(f"{layer}.{part}", tensors[f"{layer}.{part}"], types, shape, reason)
+            check_part(f"{layer}.{part}", tensors[f"{layer}.{part}"], types, shape, reason)
         return out_features
 
     def _options(self) -> dict[str, Any]:

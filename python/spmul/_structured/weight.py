@@ -5,12 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from spmul import _native
-from spmul._core.arrays import Array, Type, destination, device_name, library_named, library_of, move, type_of
+from spmul._core.arrays import (
+    Array,
+    Gpu,
+    Library,
+    Type,
+    destination,
+    device_name,
+    library_named,
+    library_of,
+    move,
+    type_of,
+)
 from spmul._core.errors import DTypeError, choose
 from spmul._core.operand import SparseOperand
-from spmul._structured.formats import quantized, two_four
-from spmul._structured.formats.quantized import PLAIN, Quantization
+from spmul._structured import formats
+from spmul._structured.formats import PLAIN, Format
+from spmul._structured.formats.base import Unpacked
+from spmul._structured.formats.quantized import Quantization
 
 _PATTERNS = {"2:4": 0, "1:2": 1}
 _METHODS = {"strip": 0, "tile": 1}
@@ -23,14 +38,14 @@ class Sparse24(SparseOperand):
     """
 
     __module__ = "spmul"  # What pickles record must last.
-    __slots__ = ("_buffer", "_is_transposed", "_pattern", "_quantization", "_shape", "_type", "_weight")
+    __slots__ = ("_buffer", "_format", "_is_transposed", "_pattern", "_shape", "_type", "_weight")
 
     _buffer: Array  # the packed bytes, as a uint8 vector
     _type: Type
     _shape: tuple[int, ...]  # before any transpose
     _pattern: str
     _is_transposed: bool
-    _quantization: Quantization
+    _format: Format
     _weight: _native.Weight
 
     def __init__(self) -> None:
@@ -44,26 +59,36 @@ class Sparse24(SparseOperand):
         dtype: Any,
         pattern: str = "2:4",
         is_transposed: bool = False,
-        quantization: Quantization = PLAIN,
+        format: Format = PLAIN,
     ) -> Sparse24:
         """A weight that lives in `buffer`, which is not copied and must hold what `compress` wrote."""
         self = object.__new__(cls)
         self._buffer, self._shape, self._type = buffer, tuple(shape), type_of(dtype)
-        self._pattern, self._is_transposed, self._quantization = pattern, is_transposed, quantization
+        self._pattern, self._is_transposed, self._format = pattern, is_transposed, format
         self._weight = _native.Weight(
-            buffer, self._type, self._shape, choose("pattern", pattern, _PATTERNS), *quantization
+            buffer, self._type, self._shape, choose("pattern", pattern, _PATTERNS), format.bits, format.group_size
         )
         return self
 
     def _in(self, buffer: Array) -> Sparse24:
-        return self._wrap(buffer, self._shape, self._type, self._pattern, self._is_transposed, self._quantization)
+        return self._wrap(buffer, self._shape, self._type, self._pattern, self._is_transposed, self._format)
 
-    def _to_levels(self) -> tuple[Array, Array]:
-        """A quantized weight's int8 levels and its scales, in NumPy and before any transpose."""
-        return self.to("cpu", framework="numpy")._weight.read_levels()
+    def _unpack(self) -> Unpacked:
+        """Before any transpose, in the weight's library and on its device."""
+        library = library_of(self._buffer)
+        packed = self.to("cpu") if self._format.PACKS_ON_HOST else self
+        return tuple(move(array, library, library.gpu(self._buffer)) for array in self._format.unpack(packed._weight))
 
     def _to_parts(self) -> dict[str, Array]:
-        return quantized.encode(*self._to_levels(), self._quantization)
+        """What a file holds. The large parts are on the weight's device, and the sizes on the CPU."""
+        library = library_of(self._buffer)
+        gpu = library.gpu(self._buffer)
+        arrays = tuple(move(array, _coder(library, gpu), gpu) for array in self._unpack())
+        parts = {part: move(array, library, gpu) for part, array in self._format.encode(arrays).items()}
+        host, _ = destination(library, "cpu")
+        for part, numbers in self._format.header(self._shape).items():
+            parts[part] = move(np.array(numbers, np.int64), host, None)
+        return {part: parts[part] for part in self._format.PARTS}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,12 +117,12 @@ class Sparse24(SparseOperand):
     @property
     def bits(self) -> int | None:
         """4 or 8, if `quantize` made the weight."""
-        return self._quantization.bits or None
+        return self._format.bits or None
 
     @property
     def group_size(self) -> int | None:
         """The inputs that share a scale. None if a whole row does, or if there are no scales."""
-        return self._quantization.group_size or None
+        return self._format.group_size or None
 
     @property
     def nbytes(self) -> int:
@@ -109,7 +134,7 @@ class Sparse24(SparseOperand):
         view = object.__new__(type(self))
         view._buffer, view._shape, view._type = self._buffer, self._shape, self._type
         view._pattern, view._weight, view._is_transposed = self._pattern, self._weight, not self._is_transposed
-        view._quantization = self._quantization
+        view._format = self._format
         return view
 
     def to_dense(self) -> Array:
@@ -130,36 +155,22 @@ class Sparse24(SparseOperand):
         return self._in(library.copy(self._buffer, library.gpu(self._buffer)))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the bitmask form, since the packed bytes may change between releases."""
-        if self.bits:
-            library = library_of(self._buffer)
-            parts = {part: move(array, library, library.gpu(self._buffer)) for part, array in self._to_parts().items()}
-            return {**parts, "transposed": self._is_transposed}
-        compressed, bitmask = two_four.encode(self._weight.to_dense())
-        return {
-            "compressed": two_four.as_integers(compressed),  # PyTorch cannot unpickle fp8.
-            "bitmask": bitmask,
-            "shape": self._shape,
-            "dtype": self._type.name,
-            "pattern": self._pattern,
-            "transposed": self._is_transposed,
-        }
+        """A pickle holds the parts that a file does, since the packed bytes may change between releases."""
+        state = self._format.to_pickle(self._to_parts(), self._type, self._pattern)
+        return {**state, "transposed": self._is_transposed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "levels" in state:
-            weight = from_parts("", state)
-        else:
-            compressed = two_four.viewed_as(state["compressed"], type_of(state["dtype"]))
-            two_four.check("", state["shape"], compressed, state["bitmask"])
-            dense = two_four.decode(compressed, state["bitmask"], state["shape"][-1])
-            weight = compress(dense, pattern=state["pattern"])
+        parts = formats.stored_as("", state).from_pickle(state)
+        format, shape = formats.check("", parts)
+        library = library_of(parts["bitmask"])
+        weight = from_parts(format, parts, shape, library, library.gpu(parts["bitmask"]), state.get("pattern", "2:4"))
         for slot in Sparse24.__slots__:
             setattr(self, slot, getattr(weight, slot))
         self._is_transposed = state["transposed"]
 
     def __repr__(self) -> str:
         library = library_of(self._buffer)
-        form = self._quantization if self.bits else f"pattern={self._pattern!r}"
+        form = self._format if self.bits else f"pattern={self._pattern!r}"
         return (
             f"Sparse24(shape={self.shape}, dtype={self._type}, {form}, "
             f"device={device_name(library.gpu(self._buffer))!r}, framework={library.name!r})"
@@ -171,15 +182,17 @@ def _values_of(w: Array) -> Array:
     return library_of(w, "w").detached(w)
 
 
-def packed_bytes(shape: Sequence[int], dtype: Any, pattern: str = "2:4", quantization: Quantization = PLAIN) -> int:
-    return _native.packed_bytes(type_of(dtype), shape, choose("pattern", pattern, _PATTERNS), *quantization)
+def packed_bytes(shape: Sequence[int], dtype: Any, pattern: str = "2:4", format: Format = PLAIN) -> int:
+    return _native.packed_bytes(
+        type_of(dtype), shape, choose("pattern", pattern, _PATTERNS), format.bits, format.group_size
+    )
 
 
-def _allocate(beside: Array, element: Type, pattern: str, quantization: Quantization) -> Sparse24:
+def _allocate(beside: Array, element: Type, pattern: str, format: Format) -> Sparse24:
     """A weight with the shape, library and device of `beside`, which is yet to be written."""
-    library, size = library_of(beside), packed_bytes(beside.shape, element, pattern, quantization)
+    library, size = library_of(beside), packed_bytes(beside.shape, element, pattern, format)
     buffer = library.empty_beside(beside, (size,), Type.uint8)
-    return Sparse24._wrap(buffer, beside.shape, element, pattern, quantization=quantization)
+    return Sparse24._wrap(buffer, beside.shape, element, pattern, format=format)
 
 
 def prune(w: Array, *, method: str = "strip", pattern: str = "2:4") -> Array:
@@ -196,11 +209,11 @@ def is_pruned(w: Array, *, pattern: str = "2:4") -> bool:
     return _native.is_pruned(_values_of(w), choose("pattern", pattern, _PATTERNS))
 
 
-def pack(w: Array, pattern: str, *, checks: bool, quantization: Quantization = PLAIN) -> Sparse24:
+def pack(w: Array, pattern: str, *, checks: bool, format: Format = PLAIN) -> Sparse24:
     """Without the check nothing waits for the GPU, and a group with too many nonzeros keeps its first ones."""
     library = library_of(w, "w")
     values = library.readable(library.detached(w), "w")
-    packed = _allocate(values, type_of(values.dtype, "the type of w"), pattern, quantization)
+    packed = _allocate(values, type_of(values.dtype, "the type of w"), pattern, format)
     packed._weight.compress(values, checks)
     return packed
 
@@ -217,21 +230,26 @@ def quantize(w: Array, *, bits: int = 4, group_size: int | None = 128) -> Sparse
     largest magnitude at level 7 or 127. Zeros stay zero. Products take tokens of the weight's type, and equal those
     with `to_dense()`. A weight that is not pruned raises PatternError.
     """
-    return pack(w, "2:4", checks=True, quantization=Quantization.checked(bits, group_size))
+    return pack(w, "2:4", checks=True, format=Quantization.checked(bits, group_size))
 
 
-def from_levels(levels: Array, scales: Array, quantization: Quantization) -> Sparse24:
-    """The inverse of `Sparse24._to_levels`."""
-    packed = _allocate(levels, type_of(scales.dtype), "2:4", quantization)
-    packed._weight.write_levels(levels, scales)
-    return packed
+def _coder(library: Library, gpu: Gpu) -> Library:
+    """The library that converts to and from a file's parts. On the CPU, NumPy's many small calls cost the least."""
+    return library_named("numpy") if gpu is None else library
 
 
-def from_parts(prefix: str, tensors: Mapping[str, Array]) -> Sparse24:
-    """The quantized weight whose stored parts have names that start with `prefix`. It lives where its levels do."""
-    quantization, cols = quantized.check(prefix, tensors)
-    parts = (_values_of(tensors[prefix + part]) for part in ("levels", "bitmask", "scales"))
-    kept, bitmask, scales = (move(part, library_named("numpy"), None) for part in parts)
-    packed = from_levels(quantized.decode(kept, bitmask, cols), scales, quantization)
-    library = library_of(tensors[prefix + "levels"])
-    return packed._in(move(packed._buffer, library, library.gpu(tensors[prefix + "levels"])))
+def from_unpacked(format: Format, arrays: Unpacked, library: Library, gpu: Gpu, pattern: str = "2:4") -> Sparse24:
+    """The inverse of `Sparse24._unpack`."""
+    place = destination(library, "cpu") if format.PACKS_ON_HOST else (library, gpu)
+    arrays = tuple(move(array, *place) for array in arrays)
+    packed = _allocate(arrays[0], type_of(arrays[-1].dtype), pattern, format)
+    format.pack(packed._weight, arrays)
+    return packed._in(move(packed._buffer, library, gpu))
+
+
+def from_parts(
+    format: Format, parts: Mapping[str, Array], shape: Sequence[int], library: Library, gpu: Gpu, pattern: str = "2:4"
+) -> Sparse24:
+    """The inverse of `Sparse24._to_parts`, for parts that have been checked. It needs those in FOLDER_NAMES alone."""
+    large = {part: move(_values_of(parts[part]), _coder(library, gpu), gpu) for part in format.FOLDER_NAMES}
+    return from_unpacked(format, format.decode(large, shape[-1]), library, gpu, pattern)

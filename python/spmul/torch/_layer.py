@@ -1,33 +1,48 @@
-"""The layer: how one is made, and what it computes."""
+"""The layer. Its storage computes, and the layer keeps the tensors where PyTorch looks for them."""
 
+import copy
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import spmul
+from spmul import Sparse24
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
-from spmul._structured.formats.quantized import PLAIN, Quantization
-from spmul.torch import _low_bits, _ops, _sources, _tracing
-from spmul.torch._options import QUANTIZED_TYPES, as_tensor, eight_bit_type, float_type, prune_method, quantization_of
-from spmul.torch._state import SavedWeight
-from spmul.torch._weight_view import WeightView
+from spmul.torch import _ops, _pickles, _sources, _state, _tracing, _weight_view
+from spmul.torch._linked import PackedBytes
+from spmul.torch._options import Options, as_tensor, float_type, prune_method
+from spmul.torch._state_parts import PartAttribute
+from spmul.torch._storage import Held, Storage, Stored, storage_for
 
 
-class SparseLinear(SavedWeight):
+def _moved(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies what `Module.to` and its relatives do to a tensor, all but a change of type."""
+    moved = convert(tensor.view(torch.uint8))
+    return moved.view(tensor.dtype) if moved.dtype == torch.uint8 else tensor.to(moved.device)
+
+
+class SparseLinear(nn.Linear):
     """`nn.Linear` with a 2:4 weight.
 
-    A frozen layer holds the packed weight alone. A trainable one holds a dense `weight` parameter and a fixed `mask`,
-    and packs them at each call. A quantized one holds 8-bit values with a `weight_scale` for each output, and converts
-    each token of its input to that type. One with `bits` holds what `spmul.quantize` makes, and keeps its input in
-    16 bits.
+    A frozen layer holds the packed weight alone. A trainable one holds a dense `weight` parameter and a `mask`, and
+    packs them at each call. A quantized one holds 8-bit values with a `weight_scale` for each output, and converts each
+    token of its input to that type. One with `bits` holds what `spmul.quantize` makes, and keeps its input in 16 bits.
 
     The constructor initialises as `nn.Linear` does, and prunes. `from_dense` converts an existing layer.
     """
 
     __module__ = "spmul.torch"  # What pickles record must last.
+
+    weight_scale: Tensor | None
+    mask: Tensor
+    _packed: Tensor
+    _storage: Storage
+    _is_transposed: bool  # Whether `.weight` is [in, out], as it was in the Conv1D that this replaces.
+    _is_transposed_for_adapter: bool | None = None  # The same, while one of PEFT's adapters wraps the layer.
+    compressed, levels, scales, bitmask, shape, quantization = (PartAttribute() for _ in range(6))
 
     def __init__(
         self,
@@ -42,11 +57,10 @@ class SparseLinear(SavedWeight):
         bits: int | None = None,
         group_size: int | None = 128,
     ) -> None:
-        quantize, levels = eight_bit_type(quantize), quantization_of(bits, group_size)
+        options = Options.checked(trainable, quantize, bits, group_size)
         dense = nn.Linear(in_features, out_features, bias, device, float_type(dtype or torch.get_default_dtype()))
-        weight = _sources.pruned(dense.weight.detach(), "strip")
-        self._start(weight.shape, weight.dtype, dense.bias, trainable=trainable, quantize=quantize, levels=levels)
-        self._adopt(weight)
+        storage = storage_for(options, dense.weight.shape, dense.weight.dtype)
+        self._start(storage, storage.from_dense(_sources.pruned(dense.weight.detach(), "strip")), dense.bias)
 
     @classmethod
     def from_dense(
@@ -65,16 +79,14 @@ class SparseLinear(SavedWeight):
         """
         if not isinstance(linear, SparseLinear) and not _sources.is_dense_layer(linear):
             raise ArgumentError(f"linear is a {type(linear).__name__}; expected nn.Linear, Conv1D or SparseLinear")
-        weight = _sources.weight_of(linear)
+        options, weight = Options.checked(trainable, quantize, bits, group_size), _sources.weight_of(linear)
         float_type(weight.dtype)
-        weight = _sources.pruned(weight, prune_method(prune))
-        quantize, levels = eight_bit_type(quantize), quantization_of(bits, group_size)
-        return cls._like(linear, weight, trainable=trainable, quantize=quantize, levels=levels)
+        return cls._like(linear, _sources.pruned(weight, prune_method(prune)), options)
 
     @classmethod
     def from_packed(
         cls,
-        weight: spmul.Sparse24,
+        weight: Sparse24,
         bias: Array | None = None,
         *,
         weight_scale: Array | float | None = None,
@@ -85,104 +97,126 @@ class SparseLinear(SavedWeight):
         An 8-bit weight needs `weight_scale`, with one value for each output or one for all. `dtype` is the layer's
         floating-point type: by default the weight's, or else the bias's, or else bfloat16.
         """
-        if not isinstance(weight, spmul.Sparse24) or len(weight.shape) != 2:
+        if not isinstance(weight, Sparse24) or len(weight.shape) != 2:
             raise ArgumentError(f"weight is {weight!r}; expected a Sparse24 of shape [out, in]")
         weight = weight.to(weight.device, framework="torch")
         bias = None if bias is None else as_tensor(bias, "bias")
         if weight_scale is not None:
             is_number = isinstance(weight_scale, Real)
             weight_scale = torch.tensor(float(weight_scale)) if is_number else as_tensor(weight_scale, "weight_scale")
-        layer = cls.__new__(cls)
-        if weight.bits:
-            layer._start(weight.shape, float_type(dtype or weight.dtype), bias, levels=weight._quantization)
-            layer._checked_scale(weight_scale, weight)
-            layer._take_levels(weight, assign=True)
-            return layer
-        values = weight.to_dense()
-        quantize = values.dtype if values.dtype in QUANTIZED_TYPES else None
-        natural = values.dtype if quantize is None else torch.bfloat16 if bias is None else bias.dtype
-        layer._start(values.shape, float_type(dtype or natural), bias, quantize=quantize)
-        layer._adopt(values, layer._checked_scale(weight_scale, values))
-        return layer
+        options = Options.of(weight)
+        natural = weight.dtype if options.quantize is None else torch.bfloat16 if bias is None else bias.dtype
+        storage = storage_for(options, weight.shape, dtype or natural, weight.dtype)
+        return cls.__new__(cls)._start(storage, storage.load(Stored(weight, weight_scale)), bias)
 
     @classmethod
-    def _like(
-        cls, layer: Any, weight: Tensor, *, trainable: bool, quantize: torch.dtype | None, levels: Quantization = PLAIN
-    ) -> "SparseLinear":
+    def _like(cls, layer: Any, weight: Tensor, options: Options) -> "SparseLinear":
         """A layer to stand where `layer` stood, with this [out, in] weight."""
-        new = cls.__new__(cls)
-        new._start(weight.shape, weight.dtype, layer.bias, trainable=trainable, quantize=quantize, levels=levels)
-        new._is_transposed = _sources.is_transposed(layer)
-        new._adopt(weight)
-        return new.train(layer.training)
+        storage = storage_for(options, weight.shape, weight.dtype)
+        new = cls.__new__(cls)._start(storage, storage.from_dense(weight), layer.bias, _sources.is_transposed(layer))
+        return new._trained_as(layer)
 
-    def _slice(self, rows: slice, cols: slice, *, with_bias: bool) -> "SparseLinear":
-        """A layer for part of this one's weight. `cols` must start on a group boundary."""
-        bias = None if self.bias is None or not with_bias else self.bias[rows].requires_grad_(self.bias.requires_grad)
-        if self.bits:
-            weight = _low_bits.sliced(self._as_sparse24(), rows, cols)
-            return SparseLinear.from_packed(weight, bias, dtype=self._dtype).train(self.training)
-        values = self._stored()[rows, cols]
-        part = SparseLinear.__new__(SparseLinear)
-        part._start(values.shape, self._dtype, bias, trainable=self.trainable, quantize=self.quantized)
-        part._adopt(values, None if self.weight_scale is None else self.weight_scale[rows].clone())
-        return part.train(self.training)
+    def _trained_as(self, other: nn.Module) -> "SparseLinear":
+        if self.trainable and (weight := other._parameters.get("weight")) is not None:
+            self.weight.requires_grad_(weight.requires_grad)
+        return self.train(other.training)
+
+    def _start(self, storage: Storage, held: Held, bias: Tensor | None, transposed: bool = False) -> "SparseLinear":
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = storage.shape
+        self._storage, self._is_transposed = storage, transposed
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected ({self.out_features},)")
+        self.register_parameter(
+            "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        )
+        self.register_buffer("weight_scale", None)
+        self._adopt(held)
+        return self
+
+    def _adopt(self, held: Held) -> None:
+        """Replaces the weight's tensors."""
+        if self.trainable:
+            weight, mask = (
+                self._oriented(held[name]).clone(memory_format=torch.contiguous_format) for name in ("weight", "mask")
+            )
+            self._parameters["weight"] = nn.Parameter(weight)
+            self.register_buffer("mask", mask)
+        else:
+            self._buffers.update(held, _packed=held["_packed"].as_subclass(PackedBytes))
+            self._non_persistent_buffers_set.add("_packed")
+
+    @torch.no_grad()
+    def _overwrite(self, held: Held) -> None:
+        """Writes in place, so that optimisers and captured CUDA graphs see it."""
+        for name, tensor in held.items():
+            self._held()[name].copy_(tensor)
+
+    def _write(self, weight: Tensor) -> None:
+        self._overwrite(self._storage.rewritten(self._held(), weight))
+
+    def _held(self) -> Held:
+        if not self._storage.options.trainable:
+            return self._buffers
+        return {"weight": self._oriented(self._parameters["weight"]), "mask": self._oriented(self.mask)}
+
+    def _anchor(self) -> Tensor:
+        """A tensor that is where the weight is."""
+        return self.mask if self.trainable else self._packed
+
+    def _oriented(self, weight: Any) -> Tensor:
+        return weight.T if self._is_transposed else weight  # type: ignore[no-any-return]
+
+    def _as_sparse24(self) -> Sparse24:
+        return self._storage.to_sparse24(self._held())
+
+    @property
+    def trainable(self) -> bool:
+        return self._storage.options.trainable
+
+    @property
+    def quantized(self) -> torch.dtype | None:
+        """The weight's 8-bit type, if it has one."""
+        return self._storage.options.quantize
+
+    @property
+    def bits(self) -> int | None:
+        return self._storage.options.format.bits or None
+
+    @property
+    def group_size(self) -> int | None:
+        return self._storage.options.format.group_size or None
 
     @property
     def weight(self) -> Tensor:
         """A trainable layer's parameter. A frozen layer gives a stand-in that holds no memory."""
-        if self.trainable:
-            return self._parameter()
-        if _tracing.is_tracing() or _tracing.is_transformed():
-            return self._oriented(self.to_dense())
-        shape = (self.out_features, self.in_features)
-        return self._oriented(WeightView(self, shape, dtype=self._dtype, device=self._packed.device))
+        return _weight_view.get(self)
+
+    @weight.setter
+    def weight(self, value: Tensor) -> None:
+        _weight_view.require_own(self, value)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Module.__getattr__ costs as much as the rest of this path, so the dictionaries are read directly.
-        bias = self._parameters["bias"]
-        if not self.trainable and _tracing.is_plain_call(input, bias):
-            buffers: dict[str, Any] = self._buffers
-            return _ops.multiply(
-                input,
-                buffers["_packed"],
-                self.out_features,
-                self.in_features,
-                self._weight_type(),
-                bias,
-                buffers["weight_scale"],
-                *self._levels,
-            )
-        return self._multiply(input, bias)
+        # Module.__getattr__ costs as much as the rest of a plain call, so the dictionary is read directly.
+        parameters = self._parameters
+        return self._linear(input, parameters["bias"] if parameters else self.bias)  # DataParallel empties it.
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        storage = self._storage
+        trainable, _, format = storage.options
+        if not trainable and _tracing.is_plain_call(x, bias):
+            packed, scale = self._buffers["_packed"], self._buffers["weight_scale"]
+            return _ops.multiply(x, packed, *storage.shape, storage.values, bias, scale, format.bits, format.group_size)
         if not isinstance(x, Tensor):
             raise DTypeError(f"input is a {type(x).__name__}; expected a tensor")
         if x.is_nested:  # nn.TransformerEncoder makes these from padded batches.
-            parts = [self._multiply(part, bias) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
-        if _tracing.is_transformed():
-            return nn.functional.linear(x, self._masked() if self.trainable else self.to_dense(), bias)
+            return torch.nested.as_nested_tensor([self._linear(part, bias) for part in x.unbind()], layout=x.layout)
         autocast = _tracing.autocast_type(x)
-        if autocast is not None:
-            x = x.to(autocast)
-        if self.trainable:
-            weight = self._masked()
-            return _ops.pruned_linear(x, weight if autocast is None else weight.to(autocast), bias, self._is_tiled)
-        packed, dtype = self._packed, self._weight_type()
-        if self.quantized is None and not self.bits and autocast not in (None, dtype):
-            packed, dtype = _ops.pack(self._stored().to(x.dtype)), x.dtype
-        return _ops.linear(
-            x,
-            packed,
-            self.out_features,
-            self.in_features,
-            dtype,
-            bias,
-            self.weight_scale,
-            self._is_tiled,
-            *self._levels,
-        )
+        return storage.linear(self._held(), x if autocast is None else x.to(autocast), bias, autocast is not None)
+
+    def to_dense(self) -> Tensor:
+        """A dense [out, in] copy of the weight, in the layer's floating-point type."""
+        return self._storage.to_dense(self._held())
 
     @torch.no_grad()
     def merge_lora(self, a: Tensor, b: Tensor, *, scale: float = 1.0) -> None:
@@ -194,22 +228,66 @@ class SparseLinear(SavedWeight):
                 f"expected (rank, {self.in_features}) and ({self.out_features}, rank)"
             )
         weight = self.to_dense()
-        kept = self._oriented(self.mask) if self.trainable else weight != 0
         a, b = (factor.to(weight.device, torch.float32) for factor in (a, b))
         with torch.autocast(weight.device.type, enabled=False):
-            merged = torch.where(kept, torch.addmm(weight.float(), b, a, alpha=scale), 0)
-        if self.trainable:
-            self.weight.copy_(self._oriented(merged))
-        else:
-            self._store(merged)
+            merged = torch.addmm(weight.float(), b, a, alpha=scale)
+        self._write(torch.where(self._held().get("mask", weight != 0), merged, 0))
+
+    def reset_parameters(self) -> None:
+        fresh = nn.Linear(
+            self.in_features, self.out_features, self.bias is not None, self._anchor().device, self._storage.dtype
+        )
+        self._overwrite(self._storage.from_dense(_sources.pruned(fresh.weight.detach(), "strip")))
+        if self.bias is not None:
+            self.bias.data.copy_(fresh.bias.detach())
 
     def train(self, mode: bool = True) -> "SparseLinear":
         if self.training and not mode:
             self._clear_pruned()
         return super().train(mode)
 
+    def _clear_pruned(self) -> None:
+        """Some optimisers move the weights outside the mask. A sharded parameter is left to its wrapper."""
+        weight = self._parameters.get("weight")
+        if type(weight) is nn.Parameter and weight.shape == self.mask.shape and not _tracing.is_tracing():
+            with torch.inference_mode(weight.is_inference()):
+                weight.data.masked_fill_(~self.mask, 0)
+
     def extra_repr(self) -> str:
-        text = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        if self.bits:
-            return f"{text}, {self._levels}"
-        return text + (", trainable=True" if self.trainable else f", quantize={self.quantized}" * bool(self.quantized))
+        return super().extra_repr() + str(self._storage.options)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLinear":
+        old, anchor = self._storage, self._anchor()
+        storage = storage_for(old.options, old.shape, fn(anchor.new_empty(0, dtype=old.dtype)).dtype, old.values)
+        own: Held = {
+            name: self._buffers[name] for name in ("_packed", "weight_scale") if self._buffers.get(name) is not None
+        }
+        if own and storage.values != old.values:  # Packing before the move keeps the dense temporary where it fits.
+            own = storage.load(Stored(self.to_dense() if anchor.is_meta else self._as_sparse24()))
+        own = {name: _moved(tensor, fn) for name, tensor in own.items()}
+        self._buffers.update(dict.fromkeys(own))
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._storage = storage
+            if own:
+                self._adopt(own)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._clear_pruned()
+        _state.save(self, destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        _state.load(self, state_dict, prefix, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _pickles.to_pickle(super().__getstate__())  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_pickles.from_pickle(state))  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SparseLinear":
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))  # type: ignore[no-untyped-call]
+        return twin

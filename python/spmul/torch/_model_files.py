@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 import spmul
 from spmul import Sparse24
-from spmul._core.errors import ArgumentError
-from spmul.torch import _sources
+from spmul._core.errors import ArgumentError, Error
+from spmul.torch import _sources, _state
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers
-from spmul.torch._options import require_model
+from spmul.torch._options import Options, require_model
 from spmul.torch._state import PackedState
 
 
@@ -85,11 +85,18 @@ def _layer_from(saved: dict[str, Any], name: str, dtype: torch.dtype | None) -> 
         raise ArgumentError(f"'{name}': {error}") from None
 
 
+def _check_weight(layer: nn.Module, saved: dict[str, Any], prefix: str, path: object, *, assign: bool) -> None:
+    try:
+        _state.prepare(layer, saved, prefix, assign=assign)
+    except Error as error:
+        raise ArgumentError(f"{path}: '{prefix}weight' does not fit the model's SparseLinear: {error}") from None
+
+
 def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Loads a checkpoint into a model of the same architecture, swapping in a `SparseLinear` for each 2:4 weight.
 
-    `path` is as for `spmul.load`. Names and shapes are checked before the model is changed. The model keeps its devices
-    and types, unless it was made on the meta device: then it takes the file's tensors, and is never dense in memory.
+    `path` is as for `spmul.load`. A file that does not fit raises before the model is changed. The model keeps its
+    devices and types, unless it was made on the meta device: then it takes the file's tensors, and is never dense.
     """
     layers, state = Layers(model), _state_of(model)
     _check_buffers(model, state)
@@ -109,9 +116,9 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
             saved[name] = dense.T.contiguous() if _sources.is_transposed(model.get_submodule(_owner(name))) else dense
             continue
         old: Any = layers[layer_name]
-        quantized = saved[name].dtype if saved[name].dtype.itemsize == 1 else None
-        if not isinstance(old, SparseLinear) or (old.quantized, old._levels) != (quantized, saved[name]._quantization):
-            has_own_type = is_empty and quantized is None and not saved[name].bits
+        options = Options.of(saved[name])
+        if not isinstance(old, SparseLinear) or old._storage.options._replace(trainable=False) != options:
+            has_own_type = is_empty and options == Options()
             swaps[layer_name] = _layer_from(saved, name, None if has_own_type else old.weight.dtype)
 
     for names in _names_by_tensor(state):
@@ -121,6 +128,9 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
         if value is not None:
             saved.update(dict.fromkeys(names, value))
     del state
+    for name in layers.aliases.keys() - swaps.keys():
+        if isinstance(layers[name], SparseLinear):
+            _check_weight(layers[name], saved, f"{name}.".lstrip("."), path, assign=is_empty)
     while swaps:
         name, new = swaps.popitem()
         old = layers[name]

@@ -1,7 +1,10 @@
 """Finds a model's linear layers, tells which can be replaced, and replaces them."""
 
+import importlib
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 
 import torch
@@ -11,7 +14,8 @@ from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._options import require_model
 
-_ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b"})  # A new one is all zeros, and so looks 2:4.
+# What PEFT trains. A new adapter is all zeros, and so looks 2:4.
+_ADAPTERS = frozenset({"lora_A", "lora_B", "lora_a", "lora_b", "modules_to_save", "original_module"})
 
 
 def tensors_of(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -55,7 +59,7 @@ class Layers:
         if not name:
             return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
         if not _ADAPTERS.isdisjoint(name.split(".")):
-            return "it is a LoRA adapter, which must stay dense to be trained"
+            return "it belongs to a LoRA adapter, which must stay dense to be trained"
         if ties := self._ties.get(name):
             return f"its weight is tied to {ties[0]}"
         if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
@@ -63,6 +67,10 @@ class Layers:
         return None if isinstance(layer := self[name], SparseLinear) else _sources.obstacle(layer)
 
     def replace(self, name: str, new: SparseLinear) -> None:
+        if "transformers.modeling_utils" in sys.modules and "spmul.models" not in sys.modules:
+            # Without this import, save_pretrained would write a folder that opens with random weights.
+            with suppress(ImportError):
+                importlib.import_module("spmul.models")
         old = self[name]
         new.bias = old._parameters.get("bias")  # The same object, which may be tied or known to an optimiser.
         for attribute, value in vars(old).items():

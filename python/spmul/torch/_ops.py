@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import spmul
 from spmul import _native
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._structured import weight as _weights
-from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul._structured.formats.two_four import WEIGHT_TYPES
 from spmul._structured.settings import settings
 from spmul.torch._tracing import is_transformed, needs_operator
@@ -36,8 +34,8 @@ def _define(schema: str, run: Callable[..., Tensor], describe: Callable[..., Ten
     return operator
 
 
-def _empty_packed(weight: Tensor, quantization: Quantization = PLAIN) -> Tensor:
-    size = _weights.packed_bytes([int(size) for size in weight.shape], weight.dtype, "2:4", quantization)
+def _empty_packed(weight: Tensor) -> Tensor:
+    size = _weights.packed_bytes([int(size) for size in weight.shape], weight.dtype)
     return weight.new_empty(size, dtype=torch.uint8)
 
 
@@ -57,24 +55,6 @@ expand = _define(
     _expand,
     lambda packed, rows, cols, dtype, *rest: packed.new_empty((rows, cols), dtype=dtype),
 )
-
-
-def checked_pack(weight: Tensor, quantization: Quantization = PLAIN) -> Tensor:
-    if weight.is_meta:
-        return _empty_packed(weight, quantization)
-    bits, group_size = quantization
-    packed = spmul.quantize(weight, bits=bits, group_size=group_size or None) if bits else spmul.compress(weight)
-    buffer: Tensor = packed._buffer
-    return buffer
-
-
-def require_pruned(weight: Tensor) -> None:
-    if not weight.is_meta and not spmul.is_pruned(weight):
-        spmul.compress(weight)  # Raises the error that names the first bad group.
-
-
-def is_tiled(weight: Tensor) -> bool:
-    return not weight.is_meta and spmul.is_pruned(weight.T)
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,14 @@
 """Checks of the arguments that the layers' constructors and `sparsify` share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+import spmul
 from spmul._core.arrays import library_named, library_of, move, type_of
 from spmul._core.errors import ArgumentError, DTypeError
-from spmul._structured.formats.quantized import PLAIN, Quantization
+from spmul._structured.formats import PLAIN, Format, format_of
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 QUANTIZED_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -23,23 +24,41 @@ def float_type(dtype: Any) -> torch.dtype:
     return named
 
 
-def eight_bit_type(quantize: Any) -> torch.dtype | None:
-    if quantize is None:
-        return None
-    if (named := _torch_type(quantize, "quantize")) not in QUANTIZED_TYPES:
-        raise DTypeError(f"quantize is {quantize!r}; expected None or one of {', '.join(map(str, QUANTIZED_TYPES))}")
-    return named
+class Options(NamedTuple):
+    """How a layer is asked to hold its weight."""
+
+    trainable: bool = False
+    quantize: torch.dtype | None = None
+    format: Format = PLAIN
+
+    @classmethod
+    def checked(cls, trainable: bool, quantize: Any, bits: int | None, group_size: int | None) -> "Options":
+        named, format = None if quantize is None else _torch_type(quantize, "quantize"), format_of(bits, group_size)
+        if named not in (None, *QUANTIZED_TYPES):
+            raise DTypeError(
+                f"quantize is {quantize!r}; expected None or one of {', '.join(map(str, QUANTIZED_TYPES))}"
+            )
+        if named and bits:
+            raise ArgumentError(f"quantize is {named} and bits is {bits}; expected at most one of them")
+        if trainable and (named or bits):
+            raise ArgumentError("a layer cannot be both trainable and quantized; train it first, and then quantize it")
+        return cls(bool(trainable), named, format)
+
+    @classmethod
+    def of(cls, weight: spmul.Sparse24) -> "Options":
+        """Those of a frozen layer that holds this weight as it is."""
+        return cls(False, weight.dtype if weight.dtype in QUANTIZED_TYPES else None, weight._format)
+
+    def __str__(self) -> str:
+        """As further arguments of a call."""
+        if self.trainable:
+            return ", trainable=True"
+        return f", quantize={self.quantize}" if self.quantize else f", {self.format}" if self.format.bits else ""
 
 
-def quantization_of(bits: int | None, group_size: int | None) -> Quantization:
-    return PLAIN if bits is None else Quantization.checked(bits, group_size)
-
-
-def check_compatible(trainable: bool, quantize: torch.dtype | None, levels: Quantization) -> None:
-    if quantize is not None and levels.bits:
-        raise ArgumentError(f"quantize is {quantize} and bits is {levels.bits}; expected at most one of them")
-    if trainable and (quantize is not None or levels.bits):
-        raise ArgumentError("a layer cannot be both trainable and quantized; train it first, and then quantize it")
+def require_pruned(weight: Tensor) -> None:
+    if not weight.is_meta and not spmul.is_pruned(weight):
+        spmul.compress(weight)  # Raises the error that names the first bad group.
 
 
 def prune_method(prune: str | bool | None) -> str | None:

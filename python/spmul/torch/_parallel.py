@@ -8,6 +8,7 @@ from torch import Tensor, distributed, nn
 
 from spmul._core.errors import ArgumentError
 from spmul.torch._layer import SparseLinear
+from spmul.torch._storage import storage_for
 
 Group: TypeAlias = "distributed.ProcessGroup | None"
 
@@ -29,6 +30,19 @@ class _Exchange(torch.autograd.Function):
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
+
+
+def _slice(layer: SparseLinear, rows: slice, cols: slice, *, with_bias: bool) -> SparseLinear:
+    old, empty = layer._storage, torch.empty(layer._storage.shape, device="meta")[rows, cols]
+    storage = storage_for(old.options, empty.shape, old.dtype, old.values)
+    is_meta = layer._anchor().is_meta
+    held = storage.from_dense(empty.to(old.dtype)) if is_meta else storage.load(old.sliced(layer._held(), rows, cols))
+    bias = (
+        None
+        if layer.bias is None or not with_bias
+        else layer.bias.detach()[rows].requires_grad_(layer.bias.requires_grad)
+    )
+    return SparseLinear.__new__(SparseLinear)._start(storage, held, bias)._trained_as(layer)
 
 
 class _ParallelLinear(nn.Module):
@@ -76,7 +90,7 @@ class ColumnParallelLinear(_ParallelLinear):
         # Outputs are split on group boundaries too, so that they line up with the inputs of the next layer.
         super().__init__(layer, "out_features", group)
         self.gather_output = gather_output
-        self.shard = layer._slice(self.features, slice(None), with_bias=True)
+        self.shard = _slice(layer, self.features, slice(None), with_bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.shard(_Exchange.apply(x, _unchanged, self._sum))
@@ -94,7 +108,7 @@ class RowParallelLinear(_ParallelLinear):
     def __init__(self, layer: SparseLinear, *, group: Group = None, input_is_parallel: bool = False) -> None:
         super().__init__(layer, "in_features", group)
         self.input_is_parallel = input_is_parallel
-        self.shard = layer._slice(slice(None), self.features, with_bias=False)
+        self.shard = _slice(layer, slice(None), self.features, with_bias=False)
         bias = layer.bias
         self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
 

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from spmul._core.errors import ArgumentError, PatternError
-from spmul._structured.formats.quantized import PLAIN, Quantization
 from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers, tensors_of
-from spmul.torch._options import check_compatible, eight_bit_type, prune_method, quantization_of
+from spmul.torch._options import Options, prune_method
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,28 +98,22 @@ def _pruning_error(weight: Tensor, pruned: Tensor) -> float:
     return float((removed / whole) ** 0.5) if whole else 0.0
 
 
-def _convert(
-    layers: Layers, name: str, prune: str | None, trainable: bool, quantize: torch.dtype | None, levels: Quantization
-) -> LayerReport:
+def _convert(layers: Layers, name: str, prune: str | None, options: Options) -> LayerReport:
     old = layers[name]
     reason = layers.obstacle(name)
-    if (
-        isinstance(old, SparseLinear)
-        and old.trainable == trainable
-        and quantize in (None, old.quantized)
-        and levels in (PLAIN, old._levels)
-    ):
+    # A quantized layer stays so unless the options ask for something else.
+    if isinstance(old, SparseLinear) and options in (old._storage.options, Options(old.trainable)):
         reason = "it is a SparseLinear already"
     if reason is None and (weight := _sources.weight_of(old)).is_meta:
         reason = "its weight is on the meta device, and has no values"
-    if reason is None and trainable and not weight.any():
+    if reason is None and options.trainable and not weight.any():
         reason = "its weight is all zeros, so a mask would leave nothing to train"
     if reason is not None:
         return LayerReport(name=name, converted=False, reason=reason)
 
     pruned = _sources.pruned(weight, prune)
     try:
-        new = SparseLinear._like(old, pruned, trainable=trainable, quantize=quantize, levels=levels)
+        new = SparseLinear._like(old, pruned, options)
     except PatternError as error:
         reason = f"it is not 2:4 (first at row {error.row}, column {error.column}), and prune was not given"
         return LayerReport(name=name, converted=False, reason=reason)
@@ -153,14 +146,12 @@ def sparsify(
         bits: 4 or 8 quantizes the weights alone, as `spmul.quantize` does.
         group_size: With `bits`, the inputs that share a scale, or None for a whole row.
     """
-    method = prune_method(prune)
-    quantize, levels = eight_bit_type(quantize), quantization_of(bits, group_size)
-    check_compatible(trainable, quantize, levels)
+    method, options = prune_method(prune), Options.checked(trainable, quantize, bits, group_size)
     layers = Layers(model)
     skipped = _skipped_names(model, skip)
     return Report(
         tuple(
-            _convert(layers, name, method, trainable, quantize, levels)
+            _convert(layers, name, method, options)
             if skipped.isdisjoint(aliases)
             else LayerReport(name=name, converted=False, reason="skip names it")
             for name, aliases in layers.aliases.items()

@@ -1,101 +1,102 @@
-"""What a packed layer gives to code that reads its `.weight`."""
+"""What a layer gives to code that reads its `.weight`, unless that is simply its parameter."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from spmul._core.errors import ArgumentError, PatternError
+from spmul.torch import _tracing
+from spmul.torch._linked import LinkedTensor
+
+_NO_MERGE = (
+    "; an adapter's update is dense, so it cannot go into a 2:4 weight. Keep the adapter, merge it into a dense model, "
+    "or call the layer's merge_lora, which drops what lies outside the mask"
+)
 
 
-class Owner(Protocol):
-    in_features: int
-    out_features: int
+class WeightLink(NamedTuple):
+    layer: Any
+    dtype: torch.dtype  # The layer may be cast or moved while a view lives.
+    device: torch.device
 
-    def to_dense(self) -> Tensor: ...
-    def _store(self, weight: Tensor) -> None: ...
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+    def read(self) -> Tensor:
+        dense: Tensor = self.layer.to_dense()
+        return dense.to(self.device, self.dtype)
+
+    def write(self, whole: Tensor, operator: str) -> None:
+        try:
+            if whole.is_meta or not torch.equal(whole, self.read()):  # Quantizing the same values might change them.
+                self.layer._write(whole)
+        except PatternError as error:
+            advice = "" if self.layer._is_transposed_for_adapter is None else _NO_MERGE
+            raise PatternError(f"{error}{advice}", error.row, error.column) from None
 
 
-class WeightView(Tensor):
-    """A tensor with no memory that acts as the dense weight, or as a view of it.
+class WeightView(LinkedTensor):
+    """The dense weight, with no memory. Its shape, type and device cost nothing to read."""
 
-    Its shape, type and device cost nothing to read, and `functional.linear` runs on the sparse kernels. Any other
-    operation works on a temporary dense copy, which is packed again if the operation wrote to it.
-    """
+    HAS_MEMORY = False
+    _link: WeightLink
 
-    _owner: Owner
-
-    def __new__(cls, owner: Owner, shape: Any, **description: Any) -> "WeightView":
-        view: WeightView = Tensor._make_wrapper_subclass(cls, shape, **description)
-        view._owner = owner
-        return view
-
-    def _within(self, dense: Tensor) -> Tensor:
-        return dense.as_strided(self.shape, self.stride(), self.storage_offset())
-
-    def _expand(self) -> Tensor:
-        return self._within(self._owner.to_dense())
-
-    def _is_whole(self) -> bool:
-        rows, cols = self._owner.out_features, self._owner.in_features
-        return self.shape == (rows, cols) and self.stride() == (cols, 1)
+    @classmethod
+    def of(cls, layer: Any, dtype: torch.dtype, device: torch.device, *, transposed: bool) -> Tensor:
+        like = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
+        return cls(WeightLink(layer, dtype, device), like.T if transposed else like, device)
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is functional.linear:
-                named = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-                x, weight = named["input"], named["weight"]
-                if isinstance(weight, cls) and weight._is_whole() and not isinstance(x, cls):
-                    return weight._owner._multiply(x, named.get("bias"))
-            if func in _NEED_MEMORY:
-                return func(args[0]._expand(), *args[1:], **kwargs)
-            if func == Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
-                return args[0].copy_(args[1].detach())
-            return func(*args, **kwargs)
+        if func is nn.functional.linear:
+            named = dict(zip(("input", "weight", "bias"), args, strict=False), **(kwargs or {}))
+            if isinstance(weight := named["weight"], cls) and not isinstance(named["input"], cls):
+                layer = weight._link.layer
+                whole = layer._storage.shape, (layer.in_features, 1), layer._storage.dtype
+                if (weight.shape, weight.stride(), weight.dtype) == whole:
+                    return layer._linear(named["input"], named.get("bias"))
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+class AdaptedWeight(Tensor):
+    """A trainable layer's parameter under an adapter. PEFT merges through `.data`, which the mask would cut short."""
+
+    _parameter: Tensor
+    _data: Tensor
+
+    def __new__(cls, parameter: Tensor, data: Tensor) -> "AdaptedWeight":
+        self: AdaptedWeight = Tensor._make_subclass(cls, parameter)
+        self._parameter, self._data = parameter, data
+        return self
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: torch._ops.OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        owners = {leaf._owner for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
-        dense = {owner: owner.to_dense() for owner in owners}
-        plain_args, plain_kwargs = tree_map_only(cls, lambda view: view._within(dense[view._owner]), (args, kwargs))
-        result = func(*plain_args, **plain_kwargs)
-
-        parameters = func._schema.arguments
-        named = dict(zip((parameter.name for parameter in parameters), args, strict=False), **kwargs)
-        written = [named.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
-        for view in tree_leaves(written):
-            if isinstance(view, cls):
-                view._owner._store(dense[view._owner])
-        if func.is_view and isinstance(source := args[0], cls):
-            return tree_map_only(Tensor, lambda tensor: source._keep_as_view(tensor, dense[source._owner]), result)
-        return result
-
-    def _keep_as_view(self, tensor: Tensor, dense: Tensor) -> Tensor:
-        """A slice stays tied to the layer, or else a write to it would be lost."""
-        if tensor.dtype != dense.dtype or not torch._C._is_alias_of(tensor, dense):  # type: ignore[attr-defined]
-            return tensor
-        with torch.inference_mode(self.is_inference()):
-            return WeightView(
-                self._owner,
-                tensor.shape,
-                strides=tensor.stride(),
-                storage_offset=tensor.storage_offset(),
-                dtype=tensor.dtype,
-                device=tensor.device,
-            )
+        is_data = getattr(func, "__self__", None) is Tensor.data
+        args, kwargs = tree_map_only(cls, lambda each: each._data if is_data else each._parameter, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
-# These read a tensor's memory without going through an operator.
-_NEED_MEMORY = frozenset(
-    getattr(Tensor, name)
-    for name in ("numpy", "tolist", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__", "__repr__")
-)
+def get(layer: Any) -> Tensor:
+    parameter: Tensor | None = layer._parameters.get("weight")
+    for_adapter = layer._is_transposed_for_adapter
+    transposed = layer._is_transposed if for_adapter is None else for_adapter
+    if parameter is None:
+        if _tracing.is_tracing() or _tracing.is_transformed():
+            dense: Tensor = layer.to_dense()
+            return dense.T if transposed else dense
+        return WeightView.of(layer, layer._storage.dtype, layer._packed.device, transposed=transposed)
+    shown = parameter if transposed == layer._is_transposed else parameter.T
+    if for_adapter is None or type(parameter) is not nn.Parameter or _tracing.is_tracing():
+        return shown
+    return AdaptedWeight(shown, WeightView.of(layer, shown.dtype, shown.device, transposed=transposed))
+
+
+def require_own(layer: Any, value: Tensor) -> None:
+    """`layer.weight *= 2` assigns a layer its own weight, and so does PEFT when it takes an adapter off."""
+    is_own = isinstance(value, WeightView) and value._link.layer is layer
+    if not is_own or (value.shape, value.stride()) != (layer.weight.shape, layer.weight.stride()):
+        raise ArgumentError("a packed layer cannot swap in another weight; use load_state_dict or weight.copy_")

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import spmul
@@ -31,26 +30,6 @@ def test_gradients_equal_those_of_the_masked_dense_layer(device, dtype, method, 
             assert_same(inputs[0].grad, inputs[1].grad)
             assert_same(layer.bias.grad, dense.bias.grad)
             assert_same(layer.weight.grad, dense.weight.grad * (dense.weight != 0) if trainable else None)
-
-
-class OperatorLog(TorchDispatchMode):
-    def __enter__(self):
-        self.names = []
-        return super().__enter__()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.name())
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("trainable", [False, True])
-@pytest.mark.parametrize(("method", "product"), [("tile", "spmul::pruned_linear"), ("strip", "aten::mm")])
-def test_a_tile_mask_makes_the_backward_product_sparse(method, product, trainable):
-    layer = SparseLinear.from_dense(nn.Linear(16, 16), prune=method, trainable=trainable).requires_grad_(False)
-    loss = layer(whole_numbers(3, 16).requires_grad_()).sum()
-    with OperatorLog() as log:
-        loss.backward()
-    assert [name for name in log.names if name in ("spmul::pruned_linear", "aten::mm")] == [product]
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,34 @@
-"""The form in which every file and pickle holds a 4- or 8-bit weight [..., rows, cols].
+"""The format of 4- and 8-bit weights. Files and pickles hold a weight [..., rows, cols] as:
 
     levels        each group's two kept levels in two's complement: int8 [..., rows, 2 * ceil(cols / 4)] for 8 bits, or
                   uint8 [..., rows, ceil(cols / 4)] for 4, with the first in the low nibble
-    bitmask       as in `_bitmask`, and so is `shape`
+    bitmask       as in `two_four`, and so is `shape`
     scales        the weight's type, [..., rows, ceil(cols / group_size)]
     quantization  int64: the bits, and the group size or 0 for one scale a row
 
-There is no `compressed`, so no reader of the plain form takes levels for values. Levels are coded in NumPy.
+There is no `compressed`, so no reader of the plain form takes levels for values.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, ClassVar
 
-import numpy as np
-
-from spmul._core.arrays import Array, Type, library_of
+from spmul import _native
+from spmul._core.arrays import Array, Type
 from spmul._core.errors import ArgumentError, FormatError
 from spmul._structured.formats import two_four
+from spmul._structured.formats.base import Format, Reader, Unpacked, check_part
 
 SCALE_TYPES = (Type.float16, Type.bfloat16)
-PARTS = ("levels", "bitmask", "shape", "scales", "quantization")
 
 
-class Quantization(NamedTuple):
-    """The fields of spmul_packed. The defaults stand for a weight that keeps its values."""
+class Quantization(Format):
+    """Unpacked, a weight is its int8 levels, with their zeros, and its scales."""
 
-    bits: int = 0
-    group_size: int = 0
+    PARTS = ("levels", "bitmask", "shape", "scales", "quantization")
+    FOLDER_NAMES: ClassVar = {"levels": "weight", "bitmask": "bitmask", "scales": "weight_scale"}
+    TYPED_PART, TYPES = "scales", SCALE_TYPES
+    PACKS_ON_HOST = True
 
     @classmethod
     def checked(cls, bits: int, group_size: int | None) -> "Quantization":
@@ -43,11 +44,20 @@ class Quantization(NamedTuple):
             )
         return cls(int(bits), int(group_size))
 
-    def __str__(self) -> str:
-        return f"bits={self.bits}, group_size={self.group_size or None}" if self.bits else "bits=None"
+    @classmethod
+    def of_parts(cls, prefix: str, tensors: Mapping[str, Any], read: Reader) -> "Quantization":
+        name = prefix + "quantization"
+        check_part(name, tensors[name], (Type.int64,), (2,))
+        bits, group_size = read(tensors[name])
+        try:
+            return cls.checked(bits, group_size or None)
+        except ArgumentError as error:
+            raise FormatError(f"tensor '{name}': {error}") from None
 
-    def describe_parts(self, shape: Sequence[int], element: Type) -> dict[str, tuple[Type, tuple[int, ...]]]:
-        """The type and shape of each of PARTS, for a weight's."""
+    def __str__(self) -> str:
+        return f"bits={self.bits}, group_size={self.group_size or None}"
+
+    def describe(self, shape: Sequence[int], element: Type) -> dict[str, tuple[Type, tuple[int, ...]]]:
         *leading, cols = shape
         groups, scales = -(-cols // 4), -(-cols // (self.group_size or cols or 1))
         return {
@@ -58,64 +68,40 @@ class Quantization(NamedTuple):
             "quantization": (Type.int64, (2,)),
         }
 
+    def header(self, shape: Sequence[int]) -> dict[str, list[Any]]:
+        return {**super().header(shape), "quantization": [self.bits, self.group_size]}
 
-PLAIN = Quantization()
+    def unpack(self, packed: _native.Weight) -> Unpacked:
+        return packed.read_levels()
 
+    def pack(self, packed: _native.Weight, arrays: Unpacked) -> None:
+        packed.write_levels(*arrays)
 
-def parts_of(prefix: str, names: Container[str]) -> Sequence[str]:
-    """PARTS or the plain form's, whichever a weight's tensors are meant to be."""
-    has_levels = any(prefix + part in names for part in ("levels", "quantization"))
-    return PARTS if has_levels and prefix + "compressed" not in names else two_four.PARTS
+    def encode(self, arrays: Unpacked) -> dict[str, Array]:
+        levels, scales = arrays
+        kept, bitmask = two_four.encode(levels)
+        if self.bits == 4:
+            nibbles = two_four.viewed_as(kept, Type.uint8)
+            kept = nibbles[..., 0::2] & 15 | nibbles[..., 1::2] << 4
+        return {"levels": kept, "bitmask": bitmask, "scales": scales}
 
+    def decode(self, parts: Mapping[str, Array], cols: int) -> Unpacked:
+        kept = parts["levels"]
+        if self.bits == 4:
+            pairs, kept = kept, two_four.empty_beside(kept, (*kept.shape[:-1], 2 * kept.shape[-1]), Type.int8)
+            # Shifting a signed byte to the right extends the sign of its high nibble.
+            kept[..., 0::2] = two_four.viewed_as(pairs << 4, Type.int8) >> 4
+            kept[..., 1::2] = two_four.viewed_as(pairs, Type.int8) >> 4
+        return two_four.decode(kept, parts["bitmask"], cols), parts["scales"]
 
-def encode(levels: Array, scales: Array, quantization: Quantization) -> dict[str, Array]:
-    """`levels` is int8 and has the weight's shape."""
-    kept, bitmask = two_four.encode(levels)
-    if quantization.bits == 4:
-        nibbles = kept.view(np.uint8)
-        kept = nibbles[..., 0::2] & 15 | nibbles[..., 1::2] << 4
-    sizes = np.array(levels.shape, np.int64).reshape(-1, 1)
-    return dict(zip(PARTS, (kept, bitmask, sizes, scales, np.array(quantization, np.int64)), strict=True))
-
-
-def decode(kept: Array, bitmask: Array, cols: int) -> Array:
-    """The int8 levels with their zeros, from parts that have been checked."""
-    if kept.dtype == np.uint8:
-        pairs = np.stack([(kept << 4).view(np.int8), kept.view(np.int8)], axis=-1) >> 4
-        kept = pairs.reshape(*kept.shape[:-1], 2 * kept.shape[-1])
-    return two_four.decode(kept, bitmask, cols)
-
-
-def check_small_parts(prefix: str, tensors: Mapping[str, Array]) -> None:
-    """Makes sure, from `dtype` and `shape` alone, that every part is there and that `check_sizes` may read two."""
-    two_four.require_parts(prefix, tensors, PARTS)
-    two_four.check_shape_part(prefix, tensors[prefix + "shape"])
-    two_four.check_part(prefix + "quantization", tensors[prefix + "quantization"], (Type.int64,), (2,))
-
-
-def check_sizes(prefix: str, tensors: Mapping[str, Array], shape: Sequence[int], fields: Sequence[int]) -> Quantization:
-    """`shape` and `fields` are what the two small parts hold."""
-    try:
-        quantization = Quantization.checked(fields[0], fields[1] or None)
-    except ArgumentError as error:
-        raise FormatError(f"tensor '{prefix}quantization': {error}") from None
-    two_four.check_shape(prefix, shape)
-    expected = quantization.describe_parts(shape, Type.float16)
-    reason = f", since '{prefix}shape' holds {list(shape)} and the weight has {quantization}"
-    for part in ("levels", "bitmask", "scales"):
-        element, sizes = expected[part]
-        types = SCALE_TYPES if part == "scales" else (element,)
-        two_four.check_part(prefix + part, tensors[prefix + part], types, sizes, reason)
-    return quantization
-
-
-def check(prefix: str, tensors: Mapping[str, Array]) -> tuple[Quantization, int]:
-    """Checks the parts in a state dict, and gives their quantization and columns."""
-    two_four.require_parts(prefix, tensors, PARTS)
-    for part in PARTS:
-        library_of(tensors[prefix + part], f"'{prefix}{part}'")
-    check_small_parts(prefix, tensors)
-    shape, fields = (tensors[prefix + part].reshape(-1).tolist() for part in ("shape", "quantization"))
-    quantization = check_sizes(prefix, tensors, shape, fields)
-    two_four.check_bits(prefix, tensors[prefix + "bitmask"], shape[-1])
-    return quantization, shape[-1]
+    def sliced(self, arrays: Unpacked, rows: slice, cols: slice) -> Unpacked:
+        levels, scales = arrays
+        size, width = self.group_size, levels.shape[1]
+        first, end, _ = cols.indices(width)
+        if size and first < end and (first % size or (end % size and end != width)):
+            raise ArgumentError(
+                f"inputs {first} to {end} would split a group of {size} that shares a scale; "
+                "split the layer before it is quantized, or choose a smaller group_size"
+            )
+        groups = slice(first // size, -(-end // size)) if size else slice(1)
+        return levels[rows, cols], scales[rows, groups if first < end else slice(0)]

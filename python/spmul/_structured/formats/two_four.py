@@ -1,7 +1,8 @@
-"""The `sparse-24-bitmask` form, in which every file and pickle holds a 2:4 weight [..., rows, cols].
+"""The plain 2:4 format. Files and pickles hold a weight [..., rows, cols] in the `sparse-24-bitmask` convention:
 
     compressed  the weight's type, [..., rows, 2 * ceil(cols / 4)]: each group's two kept values, left to right
     bitmask     uint8, [..., rows, ceil(cols / 8)]: bit k % 8 of byte k // 8 is set if column k is kept
+    shape       int64, [axes, 1]: the weight's sizes
 
 A last group of a single column sets one bit, and its second value is zero. Values move as integers of their size, with
 operators that NumPy, PyTorch and CuPy share, so every type is copied exactly and on the device where it is.
@@ -10,9 +11,14 @@ operators that NumPy, PyTorch and CuPy share, so every type is copied exactly an
 import math
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
+import numpy as np
+
+from spmul import _native
 from spmul._core.arrays import Array, Type, library_of, type_of
 from spmul._core.errors import FormatError
+from spmul._structured.formats.base import Format, Unpacked
 
 WEIGHT_TYPES = (Type.float16, Type.bfloat16, Type.float32, Type.int8, Type.float8_e4m3fn, Type.float8_e5m2)
 PARTS = ("compressed", "bitmask", "shape")
@@ -36,7 +42,7 @@ def as_integers(array: Array) -> Array:
     return viewed_as(array, _INTEGERS[array.itemsize])
 
 
-def _empty(beside: Array, shape: Sequence[int], element: Type) -> Array:
+def empty_beside(beside: Array, shape: Sequence[int], element: Type) -> Array:
     return library_of(beside).empty_beside(beside, shape, element)
 
 
@@ -56,7 +62,7 @@ def _in_groups(band: Array, groups: int, size: int) -> Array:
     """[rows, groups, size], padded with zeros."""
     rows, cols = band.shape
     if cols != groups * size:
-        padded = _empty(band, (rows, groups * size), type_of(band.dtype))
+        padded = empty_beside(band, (rows, groups * size), type_of(band.dtype))
         padded[:, :cols], padded[:, cols:] = band, 0
         band = padded
     return band.reshape(rows, groups, size)
@@ -65,12 +71,13 @@ def _in_groups(band: Array, groups: int, size: int) -> Array:
 def encode(dense: Array) -> tuple[Array, Array]:
     """The compressed values and the bitmask of a pruned weight. A group short of nonzeros keeps its first zeros."""
     element, cols = type_of(dense.dtype), dense.shape[-1]
-    compressed = _empty(dense, compressed_shape(dense.shape), element)
-    bitmask = _empty(dense, bitmask_shape(dense.shape), Type.uint8)
+    compressed = empty_beside(dense, compressed_shape(dense.shape), element)
+    bitmask = empty_beside(dense, bitmask_shape(dense.shape), Type.uint8)
     magnitude = -1 if element is Type.int8 else (1 << 8 * element.itemsize - 1) - 1  # Negative zero is zero.
     for band, values, mask in _bands(as_integers(dense), as_integers(compressed), bitmask):
         groups = _in_groups(band, 2 * mask.shape[1], 4)
         a, b, c, d = (groups[..., position] for position in range(4))
+        # a to d are a group's four columns. Exactly two are kept, so the fourth flag follows from the other three.
         keeps_c, keeps_d = c & magnitude != 0, d & magnitude != 0
         keeps_b = (b & magnitude != 0) | ~(keeps_c | keeps_d)
         keeps_a = keeps_b ^ keeps_c ^ keeps_d
@@ -88,9 +95,9 @@ def encode(dense: Array) -> tuple[Array, Array]:
 def decode(compressed: Array, bitmask: Array, cols: int) -> Array:
     """The dense weight, from parts that have been checked."""
     element = type_of(compressed.dtype)
-    dense = _empty(compressed, (*compressed.shape[:-1], cols), element)
+    dense = empty_beside(compressed, (*compressed.shape[:-1], cols), element)
     for band, values, mask in _bands(as_integers(dense), as_integers(compressed), bitmask):
-        nibbles = _empty(mask, (mask.shape[0], 2 * mask.shape[1]), Type.uint8)
+        nibbles = empty_beside(mask, (mask.shape[0], 2 * mask.shape[1]), Type.uint8)
         nibbles[:, 0::2], nibbles[:, 1::2] = mask, mask >> 4
         a, b, c, d = (nibbles[:, : values.shape[1] // 2] & bit != 0 for bit in (1, 2, 4, 8))
         first, second = values[:, 0::2], values[:, 1::2]
@@ -98,33 +105,6 @@ def decode(compressed: Array, bitmask: Array, cols: int) -> Array:
         for position, column in enumerate(columns):
             band[:, position::4] = column[:, : (cols - position + 3) // 4]
     return dense
-
-
-def check_part(name: str, part: Array, types: Sequence[Type], expected: Sequence[int], reason: str = "") -> None:
-    if (given := str(part.dtype).removeprefix("torch.")) not in [element.name for element in types]:
-        raise FormatError(f"tensor '{name}' has type {given}; expected {' or '.join(map(str, types))}")
-    if tuple(part.shape) != tuple(expected):
-        raise FormatError(f"tensor '{name}' has shape {list(part.shape)}; expected {list(expected)}{reason}")
-
-
-def check_shape_part(prefix: str, part: Array) -> None:
-    """Makes sure, from its `dtype` and `shape` alone, that the tensor with a weight's sizes holds a few integers."""
-    count = math.prod(part.shape)
-    is_list = 2 <= count <= 16 and tuple(part.shape) in ((count,), (count, 1))
-    check_part(f"{prefix}shape", part, (Type.int64, Type.int32), part.shape if is_list else (2, 1))
-
-
-def check_shape(prefix: str, shape: Sequence[int]) -> None:
-    if min(shape) < 0:
-        raise FormatError(f"tensor '{prefix}shape' holds {list(shape)}; expected sizes of 0 or more")
-
-
-def check_sizes(prefix: str, shape: Sequence[int], compressed: Array, bitmask: Array) -> None:
-    """Reads only the `dtype` and `shape` of the parts, whose names start with `prefix`."""
-    check_shape(prefix, shape)
-    reason = f", since '{prefix}shape' holds {list(shape)}"
-    check_part(f"{prefix}compressed", compressed, WEIGHT_TYPES, compressed_shape(shape), reason)
-    check_part(f"{prefix}bitmask", bitmask, (Type.uint8,), bitmask_shape(shape), reason)
 
 
 def check_bits(prefix: str, bitmask: Array, cols: int) -> None:
@@ -145,23 +125,6 @@ def check_bits(prefix: str, bitmask: Array, cols: int) -> None:
         first_row += mask.shape[0]
 
 
-def check(prefix: str, shape: Sequence[int], compressed: Array, bitmask: Array) -> None:
-    check_sizes(prefix, shape, compressed, bitmask)
-    check_bits(prefix, bitmask, shape[-1])
-
-
-def checked_parts(prefix: str, tensors: Mapping[str, Array]) -> tuple[Array, Array, int]:
-    """`decode`'s arguments, from the three tensors of a state dict whose names start with `prefix`."""
-    require_parts(prefix, tensors)
-    compressed, bitmask, sizes = (tensors[prefix + part] for part in PARTS)
-    for part in PARTS:
-        library_of(tensors[prefix + part], f"'{prefix}{part}'")
-    check_shape_part(prefix, sizes)
-    shape = sizes.reshape(-1).tolist()
-    check(prefix, shape, compressed, bitmask)
-    return compressed, bitmask, shape[-1]
-
-
 def require_parts(prefix: str, names: Container[str], parts: Sequence[str] = PARTS) -> None:
     if f"{prefix}row_offsets" in names:
         raise FormatError(f"tensor '{prefix}row_offsets' belongs to the unstructured sparse-bitmask format, not to 2:4")
@@ -174,3 +137,47 @@ def find_prefixes(names: Iterable[str]) -> list[str]:
     """The prefixes, with their final dot, that name 2:4 weights. One part alone is taken for an ordinary tensor."""
     counts = Counter(stem + dot for stem, dot, part in (name.rpartition(".") for name in names) if part in PARTS)
     return [prefix for prefix, count in counts.items() if prefix and count > 1]
+
+
+class TwoFour(Format):
+    PARTS = PARTS
+    FOLDER_NAMES: ClassVar = {"compressed": "weight", "bitmask": "bitmask"}
+    TYPED_PART, TYPES = "compressed", WEIGHT_TYPES
+
+    def __str__(self) -> str:
+        return "bits=None"
+
+    def describe(self, shape: Sequence[int], element: Type) -> dict[str, tuple[Type, tuple[int, ...]]]:
+        return {
+            "compressed": (element, compressed_shape(shape)),
+            "bitmask": (Type.uint8, bitmask_shape(shape)),
+            "shape": (Type.int64, (len(shape), 1)),
+        }
+
+    def unpack(self, packed: _native.Weight) -> Unpacked:
+        return (packed.to_dense(),)
+
+    def pack(self, packed: _native.Weight, arrays: Unpacked) -> None:
+        packed.compress(arrays[0], True)
+
+    def encode(self, arrays: Unpacked) -> dict[str, Array]:
+        return dict(zip(self.FOLDER_NAMES, encode(arrays[0]), strict=True))
+
+    def decode(self, parts: Mapping[str, Array], cols: int) -> Unpacked:
+        return (decode(parts["compressed"], parts["bitmask"], cols),)
+
+    def sliced(self, arrays: Unpacked, rows: slice, cols: slice) -> Unpacked:
+        return (arrays[0][rows, cols],)
+
+    def to_pickle(self, parts: dict[str, Array], element: Type, pattern: str) -> dict[str, Any]:
+        compressed = as_integers(parts["compressed"])  # PyTorch cannot unpickle fp8.
+        shape = tuple(parts["shape"].reshape(-1).tolist())
+        return {**parts, "compressed": compressed, "shape": shape, "dtype": element.name, "pattern": pattern}
+
+    @classmethod
+    def from_pickle(cls, state: dict[str, Any]) -> dict[str, Array]:
+        compressed = viewed_as(state["compressed"], type_of(state["dtype"]))
+        return {"compressed": compressed, "bitmask": state["bitmask"], "shape": np.array(state["shape"], np.int64)}
+
+
+PLAIN = TwoFour()
