@@ -12,6 +12,7 @@ from spmul._core.extras import require
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import widened
+from spmul._io.atomic import check_writable
 from spmul._io.paths import accessing
 
 
@@ -40,6 +41,7 @@ def read_matrix(path: str | os.PathLike[str]) -> Any:
 def check_name(path: Path) -> None:
     """Fails as write_matrix would, before the work that makes the matrix."""
     _formats("write_matrix").writer_for(path)
+    check_writable(path)
 
 
 def _storable(m: Any) -> Any:

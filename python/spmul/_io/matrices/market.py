@@ -51,7 +51,8 @@ class _Header(NamedTuple):
 def _read_banner(text: str, line: int) -> list[str]:
     _, *words = text.lower().split()
     if len(words) != len(_BANNER_WORDS):
-        raise line_error(line, f"the banner must name an object, format, field and symmetry, as in {BANNER!r}")
+        wanted = f"the banner must name an object, format, field and symmetry, as in {BANNER!r}"
+        raise line_error(line, f"{wanted}, but it names {quoted(' '.join(words))}")
     for word, (role, choices) in zip(words, _BANNER_WORDS.items(), strict=True):
         if word not in choices:
             raise line_error(line, f"the banner's {role} is {quoted(word)}; expected one of {', '.join(choices)}")
