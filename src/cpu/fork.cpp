@@ -1,5 +1,7 @@
 #include "cpu/fork.hpp"
 
+#ifdef _OPENMP
+#include <omp.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <sys/syscall.h>
@@ -74,22 +76,29 @@ bool was_forked_before_loading() {
 }
 
 Deputy deputy;
-bool is_forked = false;
+bool first_thread_has_dead_pool = false;
+thread_local bool forks_with_pool = false;
+
+bool has_dead_pool() { return first_thread_has_dead_pool && syscall(SYS_gettid) == getpid(); }
 
 [[gnu::constructor]] void watch_forks() {
-  is_forked = was_forked_before_loading();
-  pthread_atfork(nullptr, nullptr, [] {
-    is_forked = true;
+  first_thread_has_dead_pool = was_forked_before_loading();
+  // Ending a dead pool would wait for its workers, and OpenMP refuses to end one inside a parallel region.
+  const auto before = [] { forks_with_pool = has_dead_pool() || omp_pause_resource_all(omp_pause_soft) != 0; };
+  const auto in_child = [] {
+    first_thread_has_dead_pool = forks_with_pool;
     deputy.forget();
-  });
+  };
+  pthread_atfork(before, nullptr, in_child);
 }
 
 }  // namespace
 
 bool run_with_live_pool(TeamLeader lead, void* argument) {
-  if (is_forked && syscall(SYS_gettid) == getpid()) return deputy.run(lead, argument);
+  if (has_dead_pool()) return deputy.run(lead, argument);
   lead(argument);
   return true;
 }
 
 }  // namespace spmul::cpu
+#endif

@@ -1,8 +1,11 @@
 // OpenMP after a fork.
 //
-// libgomp keeps a pool of workers for each thread that has led a team. A forked child inherits its one thread's record
-// of that pool but none of the workers, so its next team waits for ever, whichever library started the pool. A thread
-// made after the fork has no such record, so one leads the teams in the forked thread's place.
+// libgomp keeps a pool of workers for each thread that has led a team. A forked child inherits its one thread's pointer
+// to that pool but none of the workers, so its next team waits for ever, whichever library starts it. So the forking
+// thread's pool is ended just before each fork, and parent and child each start a new one when they need it.
+//
+// That cannot be done for a fork that came before this library was loaded. A thread made after the fork has no pool
+// yet, so one then leads our teams in the forked thread's place.
 #pragma once
 
 namespace spmul::cpu {

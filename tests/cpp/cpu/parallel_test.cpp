@@ -95,6 +95,17 @@ TEST(Fork, ChildSurvivesAnotherLibrarysPool) {
   ASSERT_EQ(team, 3);
   EXPECT_TRUE(succeeds_in_child(uses_every_thread));
 }
+
+TEST(Fork, AnotherLibraryInTheChildSurvivesOurPool) {
+  const Threads threads(3);
+  ASSERT_TRUE(uses_every_thread());
+  EXPECT_TRUE(succeeds_in_child([] {
+    std::atomic<int> team = 0;
+#pragma omp parallel
+    ++team;
+    return team == 3;
+  }));
+}
 #endif
 
 }  // namespace
