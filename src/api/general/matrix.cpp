@@ -1,5 +1,8 @@
 #include "api/general/matrix.hpp"
 
+#include <mutex>
+#include <utility>
+
 #include "cpu/general/backend.hpp"
 #include "cuda/general/backend.hpp"
 
@@ -37,61 +40,69 @@ Storage::Storage(const Engine& engine, OwnedCsr matrix)
       allocator_(engine.context.allocator),
       pending_(engine.backend.track_work()) {
   engine.backend.wait(engine.context.queue);
-  sides_[0].matrix = kept(std::move(matrix));
+  auto first = std::make_unique<Form>(Form{.key = {Key::Kind::matrix, false}});
+  first->matrix = kept(std::move(matrix));
+  forms_.add(std::move(first));
 }
 
-template <class Make>
-auto Storage::derive(Stream stream, Make make) {
+const Storage::Form* Storage::Forms::find(const Key& key) const {
+  const Form* form = newest;
+  while (form != nullptr && form->key != key) form = form->older;
+  return form;
+}
+
+const Storage::Form& Storage::Forms::add(std::unique_ptr<Form> form) {
+  form->older = newest;
+  return *(newest = form.release());
+}
+
+Storage::Forms::~Forms() {
+  for (const Form* form = newest; form != nullptr;) delete std::exchange(form, form->older);
+}
+
+template <class Fill>
+const Storage::Form& Storage::derived(Stream stream, const Key& key, Fill fill) {
+  if (const Form* found = forms_.find(key)) return *found;
+  const std::scoped_lock lock(mutex_);
+  if (const Form* found = forms_.find(key)) return *found;
   const Engine maker = engine(stream);
   maker.backend.require_can_wait(maker.context.queue, "the first use of a sparse matrix in each direction and type");
-  auto made = make(maker);
+  auto form = std::make_unique<Form>(Form{.key = key});
+  fill(maker, *form);
   maker.backend.wait(maker.context.queue);
-  return made;
+  if (form->matrix) form->matrix = kept(*std::move(form->matrix));
+  form->values.forget_stream();
+  return forms_.add(std::move(form));
 }
 
-Storage::Side& Storage::side(Stream stream, bool transposed) {
-  Side& found = sides_[transposed ? 1 : 0];
-  if (!found.matrix) {
-    found.matrix = kept(derive(stream, [&](const Engine& e) { return e.backend.transpose(e.context, stored_); }));
-  }
-  return found;
+Csr Storage::side(Stream stream, bool transposed) {
+  const auto transpose = [&](const Engine& e, Form& form) { form.matrix = e.backend.transpose(e.context, stored_); };
+  return derived(stream, {Key::Kind::matrix, transposed}, transpose).matrix->view();
 }
 
 Csr Storage::form(Stream stream, bool transposed, Type type, bool conjugated) {
-  const std::scoped_lock lock(mutex_);
-  Side& found = side(stream, transposed);
-  const Csr matrix = found.matrix->view();
+  const Csr matrix = side(stream, transposed);
   if (shares_bits(matrix.type, type) && !conjugated) return matrix.with_values(type, matrix.values);
-  for (const Values& values : found.converted) {
-    if (values.type == type && values.conjugated == conjugated) return matrix.with_values(type, values.buffer.data());
-  }
-  Buffer buffer = derive(stream, [&](const Engine& e) {
-    Buffer converted(e.context, matrix.entries, size_of(type));
-    e.cast(matrix.value_view(), row_major_view(converted.data(), type, 1, matrix.entries), conjugated);
-    return converted;
-  });
-  buffer.forget_stream();
-  found.converted.push_back({type, conjugated, std::move(buffer)});
-  return matrix.with_values(type, found.converted.back().buffer.data());
+  const auto convert = [&](const Engine& e, Form& form) {
+    form.values = Buffer(e.context, matrix.entries, size_of(type));
+    e.cast(matrix.value_view(), row_major_view(form.values.data(), type, 1, matrix.entries), conjugated);
+  };
+  return matrix.with_values(type,
+                            derived(stream, {Key::Kind::values, transposed, type, conjugated}, convert).values.data());
 }
 
 const Analysis* Storage::analysis(Stream stream, bool transposed) {
-  const std::scoped_lock lock(mutex_);
-  Side& found = side(stream, transposed);
-  if (!found.analysis) {
-    found.analysis =
-        derive(stream, [&](const Engine& e) { return e.backend.analyse(e.context, found.matrix->view()); });
-  }
-  return found.analysis->get();
+  const Csr matrix = side(stream, transposed);
+  const auto analyse = [&](const Engine& e, Form& form) { form.analysis = e.backend.analyse(e.context, matrix); };
+  return derived(stream, {Key::Kind::analysis, transposed}, analyse).analysis.get();
 }
 
-std::size_t Storage::bytes() {
-  const std::scoped_lock lock(mutex_);
+std::size_t Storage::bytes() const {
   std::size_t total = 0;
-  for (const auto& [matrix, converted, analysis] : sides_) {
-    if (matrix) total += matrix->offsets.bytes() + matrix->columns.bytes() + matrix->values.bytes();
-    for (const Values& values : converted) total += values.buffer.bytes();
-    if (analysis && *analysis) total += (*analysis)->bytes();
+  for (const Form* form = forms_.newest; form != nullptr; form = form->older) {
+    if (const auto& matrix = form->matrix)
+      total += matrix->offsets.bytes() + matrix->columns.bytes() + matrix->values.bytes();
+    total += form->values.bytes() + (form->analysis ? form->analysis->bytes() : 0);
   }
   return total;
 }

@@ -1,11 +1,10 @@
 // What an spmul_sparse is.
 #pragma once
 
-#include <array>
-#include <mutex>
-#include <vector>
+#include <atomic>
 
 #include "core/general/backend.hpp"
+#include "core/general/fork_safe_mutex.hpp"
 
 namespace spmul::api {
 
@@ -21,7 +20,7 @@ struct Engine {
 };
 
 /// The entries that all views of a matrix share, and the forms derived from them. A form is complete before anybody
-/// can see it, and never changes, so streams need no ordering among themselves.
+/// can see it, and never changes, so streams need no ordering among themselves, and readers no lock.
 class Storage {
  public:
   /// Waits for the work that fills `matrix`.
@@ -30,7 +29,7 @@ class Storage {
   [[nodiscard]] const general::Csr& stored() const { return stored_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] Engine engine(Stream stream) const { return Engine::on({device_, stream}, allocator_); }
-  [[nodiscard]] std::size_t bytes();
+  [[nodiscard]] std::size_t bytes() const;
 
   general::Csr form(Stream stream, bool transposed, Type type, bool conjugated);
   const general::Analysis* analysis(Stream stream, bool transposed);
@@ -39,29 +38,44 @@ class Storage {
   void note_use(Stream stream);
 
  private:
-  struct Values {
-    Type type;
-    bool conjugated;
-    general::Buffer buffer;
+  /// What a form is: the matrix by rows, its values in another type, or its analysis.
+  struct Key {
+    enum class Kind : std::uint8_t { matrix, values, analysis } kind;
+    bool transposed;
+    Type type{};
+    bool conjugated = false;
+
+    bool operator==(const Key&) const = default;
   };
 
-  struct Side {
+  struct Form {
+    Key key;
     std::optional<general::OwnedCsr> matrix;
-    std::vector<Values> converted;
-    std::optional<std::unique_ptr<general::Analysis>> analysis;
+    general::Buffer values;
+    std::unique_ptr<general::Analysis> analysis;
+    const Form* older = nullptr;
   };
 
-  Side& side(Stream stream, bool transposed);
+  /// A list that grows by one atomic store, so that a fork can come at any moment.
+  struct Forms {
+    std::atomic<const Form*> newest = nullptr;
 
-  /// Runs make(engine) and waits for it.
-  template <class Make>
-  auto derive(Stream stream, Make make);
+    [[nodiscard]] const Form* find(const Key& key) const;
+    const Form& add(std::unique_ptr<Form> form);
+    ~Forms();
+  };
+
+  /// The form for `key`. If there is none yet, fill(engine, form) makes it.
+  template <class Fill>
+  const Form& derived(Stream stream, const Key& key, Fill fill);
+
+  general::Csr side(Stream stream, bool transposed);
 
   general::Csr stored_;
   Device device_;
   Allocator allocator_;
-  std::mutex mutex_;
-  std::array<Side, 2> sides_;
+  general::ForkSafeMutex mutex_;  ///< So that threads do not each make the same form.
+  Forms forms_;
   std::unique_ptr<general::PendingWork> pending_;  ///< Last, so that it waits before the memory goes.
 };
 
