@@ -12,14 +12,14 @@ namespace {
 
 constexpr std::size_t default_scratch_bytes = 256 << 20;
 
-struct CheckedTerm {
-  Term term;
-  DenseOperand memory;  ///< A sparse term has only a name and a device here.
+struct CheckedInput {
+  Input input;
+  DenseOperand memory;  ///< A sparse input has only a name and a device here.
 
-  [[nodiscard]] Shape shape() const { return {1, term.rows(), term.cols()}; }
+  [[nodiscard]] Shape shape() const { return {1, input.rows(), input.cols()}; }
 };
 
-CheckedTerm check_term(const spmul_operand* given, const char* name) {
+CheckedInput check_matrix(const spmul_operand* given, const char* name) {
   const auto [sparse, dense, operation] = required(given, name);
   require((sparse == nullptr) != (dense == nullptr), name, " must set exactly one of sparse and dense");
   check_operation(operation, name);
@@ -57,15 +57,23 @@ Type check_compute_type(spmul_type named, Type a, Type b) {
   return type;
 }
 
+/// The type in which to sum factors of `type` for a result of `result`, so that no sum wraps that the result could
+/// hold.
+Type at_least_as_wide(Type type, Type result) {
+  if (is_complex(result) && !is_complex(type)) result = result == Type::complex64 ? Type::fp32 : Type::fp64;
+  const Type wider = promote(type, result);
+  return kind_of(wider) <= kind_of(result) && is_same_kind_cast(wider, result) ? wider : type;
+}
+
 /// `out` is null for a sparse result.
 GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* given_b,
                              const spmul_general_options& options, const DenseOperand* out) {
-  const CheckedTerm a = check_term(given_a, "a"), b = check_term(given_b, "b");
-  require(a.term.is_sparse() || b.term.is_sparse(), "a and b are both dense; expected at least one sparse factor");
+  const CheckedInput a = check_matrix(given_a, "a"), b = check_matrix(given_b, "b");
+  require(a.input.is_sparse() || b.input.is_sparse(), "a and b are both dense; expected at least one sparse factor");
   require_same_device(a.memory, b.memory);
-  require(a.term.cols() == b.term.rows(), "a is ", a.shape(), " and b is ", b.shape(), "; expected b to have ",
-          a.term.cols(), " rows");
-  const Shape shape{1, a.term.rows(), b.term.cols()};
+  require(a.input.cols() == b.input.rows(), "a is ", a.shape(), " and b is ", b.shape(), "; expected b to have ",
+          a.input.cols(), " rows");
+  const Shape shape{1, a.input.rows(), b.input.cols()};
   if (out != nullptr) {
     require_same_device(a.memory, *out);
     require(shape_of(out->view) == shape, "d is ", shape_of(out->view), "; expected ", shape);
@@ -73,35 +81,48 @@ GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* 
     require_disjoint(*out, b.memory);
   }
 
-  GeneralProduct product{a.term, b.term};
-  product.compute_type = check_compute_type(options.compute_type, a.term.type(), b.term.type());
+  GeneralProduct product{a.input, b.input};
+  product.compute_type = check_compute_type(options.compute_type, a.input.type(), b.input.type());
   product.scratch_bytes = options.scratch_bytes == 0 ? default_scratch_bytes : options.scratch_bytes;
   product.stream = options.stream;
   const CheckedScalar alpha = check_scalar(options.alpha, "options.alpha", Factor::one());
   const CheckedScalar beta = check_scalar(options.beta, "options.beta", {});
   product.alpha = alpha.factor;
   product.beta = beta.factor;
-  product.scaling_type = promote_with_scalar(product.compute_type, alpha.kind);
-  if (beta.factor.is_zero()) return product;
-
-  if (options.c.sparse != nullptr || options.c.dense != nullptr) {
-    const CheckedTerm c = check_term(&options.c, "c");
+  if (beta.factor.is_zero()) {
+    product.c = std::nullopt;
+  } else if (options.c.sparse != nullptr || options.c.dense != nullptr) {
+    const CheckedInput c = check_matrix(&options.c, "c");
     require_same_device(a.memory, c.memory);
     require(c.shape() == shape, "c is ", c.shape(), "; expected ", shape);
     if (out != nullptr) require_same_or_disjoint(*out, c.memory);
-    product.c = c.term;
+    product.c = c.input;
   } else {
     require(out != nullptr, "options.beta is not 0, but there is no c");
-    product.c = Term{{}, out->view};
+    product.c = Input{{}, out->view};
   }
-  product.scaling_type = promote(product.scaling_type, promote_with_scalar(product.c->type(), beta.kind));
+
+  const auto scaled = [&](Type sums) {
+    const Type type = promote_with_scalar(sums, alpha.kind);
+    return product.c ? promote(type, promote_with_scalar(product.c->type(), beta.kind)) : type;
+  };
+  const Type natural = scaled(product.compute_type);
+  const bool names_type = out != nullptr || options.result_type != 0;
+  product.result_type = out != nullptr ? out->view.type
+                        : names_type   ? check_general_type(options.result_type, "the result")
+                                       : natural;
+  require_same_kind_cast(natural, product.result_type, out != nullptr ? "d" : "the result");
+  if (options.compute_type == 0 && (names_type || product.compute_type != Type::boolean)) {
+    product.compute_type = at_least_as_wide(product.compute_type, product.result_type);
+  }
+  product.scaling_type = scaled(product.compute_type);
   return product;
 }
 
 void log_product(const GeneralProduct& product) {
   if (!logging::is_enabled(LogLevel::info)) return;
-  const auto describe = [](const Term& term) {
-    return concat(term.is_sparse() ? "sparse " : "dense ", term.type(), " ", Shape{1, term.rows(), term.cols()});
+  const auto describe = [](const Input& input) {
+    return concat(input.is_sparse() ? "sparse " : "dense ", input.type(), " ", Shape{1, input.rows(), input.cols()});
   };
   logging::write(LogLevel::info, describe(product.a), " x ", describe(product.b), " in ", product.compute_type, " on ",
                  product.first_sparse().device());
@@ -114,7 +135,6 @@ spmul_status spmul_general_multiply(const spmul_operand* a, const spmul_operand*
   return guarded(__func__, [&] {
     const DenseOperand out = require_general(check_output(d, "d"));
     const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), &out);
-    require_same_kind_cast(product.scaling_type, out.view.type, "d");
     log_product(product);
     multiply_into(product, out.view);
   });
@@ -124,11 +144,8 @@ spmul_status spmul_general_multiply_to_sparse(const spmul_operand* a, const spmu
                                               const spmul_general_options* options, spmul_sparse** d) {
   return guarded(__func__, [&] {
     spmul_sparse*& made = required(d, "d");
-    const auto read = read_options(options, spmul_general_options{});
-    const GeneralProduct product = check_product(a, b, read, nullptr);
-    const Type type = read.result_type == 0 ? product.scaling_type : check_general_type(read.result_type, "the result");
-    require_same_kind_cast(product.scaling_type, type, "the result");
+    const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), nullptr);
     log_product(product);
-    made = new spmul_sparse(multiply_into_sparse(product, type));
+    made = new spmul_sparse(multiply_into_sparse(product));
   });
 }

@@ -19,7 +19,7 @@ struct Temporary {
 /// Half-precision products that go on to be scaled or widened are kept in fp32, so that they are rounded only once.
 Type unrounded(Type compute_type) { return is_half(compute_type) ? Type::fp32 : compute_type; }
 
-void multiply_sparse_by_dense(const Engine& engine, const spmul_sparse& a, const Term& b, const Scaling& scaling) {
+void multiply_sparse_by_dense(const Engine& engine, const spmul_sparse& a, const Input& b, const Scaling& scaling) {
   const Type type = scaling.out.type;
   Stream stream = engine.context.queue.stream;
   const UseScope use(a.storage.get(), stream);
@@ -113,7 +113,8 @@ void multiply_into(const GeneralProduct& product, const View& out) {
   engine.backend.combine(engine.context, {scaling, dense_product.view, product.scaling_type, false, conjugate_c});
 }
 
-spmul_sparse multiply_into_sparse(const GeneralProduct& product, Type type) {
+spmul_sparse multiply_into_sparse(const GeneralProduct& product) {
+  const Type type = product.result_type;
   const Engine engine = product.first_sparse().engine(product.stream);
   engine.backend.require_can_wait(engine.context.queue, "a product with a sparse result");
   const auto& c = product.c;

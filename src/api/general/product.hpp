@@ -6,7 +6,7 @@
 namespace spmul::api {
 
 /// A sparse or a dense operand, with its operation applied.
-struct Term {
+struct Input {
   spmul_sparse sparse{};
   View dense{};
   bool conjugate_dense = false;
@@ -15,14 +15,14 @@ struct Term {
   [[nodiscard]] Type type() const { return is_sparse() ? sparse.type() : dense.type; }
   [[nodiscard]] std::int64_t rows() const { return is_sparse() ? sparse.rows() : dense.rows; }
   [[nodiscard]] std::int64_t cols() const { return is_sparse() ? sparse.cols() : dense.cols; }
-  [[nodiscard]] Term transposed() const { return {sparse.with(SPMUL_TRANSPOSE), dense.transposed(), conjugate_dense}; }
+  [[nodiscard]] Input transposed() const { return {sparse.with(SPMUL_TRANSPOSE), dense.transposed(), conjugate_dense}; }
 };
 
 struct GeneralProduct {
-  Term a, b;
-  std::optional<Term> c;  ///< Only if beta is not zero.
+  Input a, b;
+  std::optional<Input> c;  ///< Only if beta is not zero.
   general::Factor alpha, beta;
-  Type compute_type{}, scaling_type{};
+  Type compute_type{}, scaling_type{}, result_type{};
   std::size_t scratch_bytes = 0;
   Stream stream = nullptr;
 
@@ -30,6 +30,6 @@ struct GeneralProduct {
 };
 
 void multiply_into(const GeneralProduct& product, const View& out);
-spmul_sparse multiply_into_sparse(const GeneralProduct& product, Type type);
+spmul_sparse multiply_into_sparse(const GeneralProduct& product);
 
 }  // namespace spmul::api

@@ -1,9 +1,12 @@
 // The C functions that make, describe and convert a general sparse matrix.
+#include <cmath>
+
 #include "api/boundary.hpp"
 #include "api/general/checks.hpp"
 
 using namespace spmul;
 using namespace spmul::api;
+using namespace spmul::general;
 
 namespace {
 
@@ -14,6 +17,34 @@ Engine engine_for_new_matrix(Device device, const spmul_sparse_options* given) {
   const Engine engine = Engine::on({device, options.stream}, options.allocator);
   engine.backend.require_can_wait(engine.context.queue, "making a sparse matrix");
   return engine;
+}
+
+/// Refuses integer repeats whose sum has wrapped in `matrix`. They are added again in fp64, where a sum that fits
+/// differs from the matrix's only by rounding, and any other by a multiple of 2^bits.
+void require_sums_fit(const Engine& engine, const ForeignArrays& given, const Csr& matrix) {
+  if (kind_of(matrix.type) != Kind::integer || matrix.entries == given.entries) return;
+  const Buffer wide_values(engine.context, given.entries, size_of(Type::fp64));
+  ForeignArrays wide = given;
+  wide.type = Type::fp64;
+  wide.values = wide_values.data();
+  engine.cast(row_major_view(given.values, given.type, 1, given.entries),
+              row_major_view(wide.values, wide.type, 1, given.entries), false);
+  const OwnedCsr sums = engine.backend.import_arrays(engine.context, wide);
+
+  // 2^bits is scaled to 2^-24, the least fp16 value, so that rounding errors become zeros, which from_dense drops.
+  const double scale = std::ldexp(1.0, -24 - 8 * size_of(matrix.type));
+  const Buffer excess(engine.context, matrix.entries, size_of(Type::fp16));
+  const View excesses = row_major_view(excess.data(), Type::fp16, 1, matrix.entries);
+  const Scaling difference{excesses, {.real = scale}, {.real = -scale}, matrix.value_view()};
+  engine.backend.combine(engine.context, {difference, sums.view().value_view(), Type::fp64});
+  constexpr std::int64_t width = 1 << 20;  // A matrix may have more entries than any row has columns.
+  for (std::int64_t first = 0; first < matrix.entries; first += width) {
+    const View part =
+        row_major_view(excess.data<std::uint16_t>() + first, Type::fp16, 1, std::min(width, matrix.entries - first));
+    require(engine.backend.from_dense(engine.context, part).view().entries == 0,
+            "repeated entries add up to more than ", matrix.type,
+            " can hold; convert the values to a wider type first");
+  }
 }
 
 Shape shape_of(const spmul_sparse& matrix) { return {1, matrix.rows(), matrix.cols()}; }
@@ -27,6 +58,7 @@ spmul_status spmul_sparse_create(const spmul_sparse_arrays* arrays, const spmul_
     const ArraysOperand source = check_arrays(arrays);
     const Engine engine = engine_for_new_matrix(source.device(), options);
     auto storage = std::make_shared<Storage>(engine, engine.backend.import_arrays(engine.context, source.arrays));
+    require_sums_fit(engine, source.arrays, storage->stored());
     made = new spmul_sparse{std::move(storage), source.transposed};
   });
 }
@@ -78,9 +110,9 @@ spmul_status spmul_sparse_export(const spmul_sparse* matrix, const spmul_sparse_
 
     const UseScope use(m.storage.get(), stream);
     const Engine engine = m.storage->engine(stream);
-    const general::Csr source = m.storage->form(stream, m.transposed != by_columns, m.type(), false);
+    const Csr source = m.storage->form(stream, m.transposed != by_columns, m.type(), false);
     engine.backend.export_indices(engine.context, source, target);
-    engine.cast(source.value_view(), general::row_major_view(target.values, target.type, 1, entries), m.conjugated);
+    engine.cast(source.value_view(), row_major_view(target.values, target.type, 1, entries), m.conjugated);
   });
 }
 
@@ -97,7 +129,15 @@ spmul_status spmul_sparse_to_dense(const spmul_sparse* matrix, const spmul_dense
 
 spmul_status spmul_promote_types(spmul_type a, spmul_type b, spmul_type* promoted) {
   return guarded(__func__, [&] {
-    const Type type = general::promote(check_general_type(a, "a"), check_general_type(b, "b"));
+    const Type type = promote(check_general_type(a, "a"), check_general_type(b, "b"));
     required(promoted, "promoted") = static_cast<spmul_type>(type);
+  });
+}
+
+spmul_status spmul_promote_with_scalar(spmul_type type, spmul_type scalar_type, spmul_type* promoted) {
+  return guarded(__func__, [&] {
+    const Kind kind = kind_of(check_general_type(scalar_type, "scalar_type"));
+    required(promoted, "promoted") =
+        static_cast<spmul_type>(promote_with_scalar(check_general_type(type, "type"), kind));
   });
 }

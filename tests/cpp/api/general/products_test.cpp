@@ -222,9 +222,21 @@ TEST_P(GeneralProducts, BoolIsOrOfAndsUnlessAnotherTypeIsNamed) {
   const SparseMatrix a = make_sparse(device, Type::boolean, row);
   const Buffer twos(device, Bytes(256 * 8, std::byte{2}));
   const Dense b = Dense::row_major(twos.data(), twos.size(), Type::boolean, 256, 8, device);
-  check_dense_result(a, b, Type::int64, full({1, 8}, [] { return 1.0; }));
+  check_dense_result(a, b, Type::boolean, full({1, 8}, [] { return 1.0; }));
+  check_dense_result(a, b, Type::int64, full({1, 8}, [] { return 256.0; }));
   EXPECT_TRUE(holds(multiply_to_sparse(a, b, {.compute_type = Type::int64}), full({1, 8}, [] { return 256.0; })));
   EXPECT_TRUE(holds(multiply_to_sparse(a, a.transposed(), {.compute_type = Type::int64}), {1, 1, {{0, 0, 256}}}));
+}
+
+TEST_P(GeneralProducts, SumsAreAsWideAsTheResult) {
+  const Entries row{1, 2, {{0, 0, 300}, {0, 1, 400}}}, square{1, 1, {{0, 0, 250'000}}};
+  const SparseMatrix a = make_sparse(device, Type::uint16, row);
+  for (const Type type : {Type::int32, Type::uint64, Type::fp32, Type::complex128}) {
+    check_dense_result(a, a.transposed(), type, square);
+    EXPECT_TRUE(holds(multiply_to_sparse(a, a.transposed(), {.result_type = type}), square));
+  }
+  const GeneralOptions narrow{.compute_type = Type::uint16, .result_type = Type::int64};
+  EXPECT_TRUE(holds(multiply_to_sparse(a, a.transposed(), narrow), {1, 1, {{0, 0, 250'000 % 65'536}}}));
 }
 
 TEST_P(GeneralProducts, InfinityMeetsOnlyStoredEntries) {

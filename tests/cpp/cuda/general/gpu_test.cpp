@@ -212,7 +212,26 @@ TEST_F(GpuGeneral, SlicesKeepToTheBudget) {
   EXPECT_LT(ledger.peak, budget + (256 << 10));
 }
 
-TEST_F(GpuGeneral, E5ResultWithMoreThan2To31Entries) {
+TEST_F(GpuGeneral, SmallProductTakesLittleMemory) {
+  Ledger ledger;
+  const auto a = make_sparse(gpu(), Type::int64, identity(3), {spmul::Layout::csc}, ledger.options());
+  const Matrix x = make_dense(gpu(), Type::fp32, full({3, 1}, [] { return 0.5; }));
+  const Matrix y = make_dense(gpu(), Type::fp64, {3, 1, {}});
+  multiply(a, x.dense(), y.dense());
+  EXPECT_GT(ledger.peak, 0);
+  EXPECT_LT(ledger.peak, 64 << 10);
+}
+
+/// Listing all 216 million products before adding them would take gigabytes.
+TEST_F(GpuGeneral, FullMatrixSquaredTakesLittleMemory) {
+  Ledger ledger;
+  const auto a = make_sparse(gpu(), Type::fp32, full({600, 600}, [] { return 1.0; }), {}, ledger.options());
+  const SparseMatrix square = multiply_to_sparse(a, a);
+  EXPECT_GE(ledger.peak, square.bytes());
+  EXPECT_LT(ledger.peak, 16 << 20);
+}
+
+TEST_F(GpuGeneral, ResultWithMoreThan2To31Entries) {
   constexpr std::int64_t order = 50'000;
   const SparseMatrix a = make_sparse(gpu(), Type::fp32, full({order, 1}, [] { return 1.0; }));
   const Entries x = full({order, 1}, [&] { return random.between(0, 3); });
