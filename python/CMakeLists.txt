@@ -7,6 +7,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   native/array.cpp
   native/errors.cpp
+  native/interpreter.cpp
   native/library.cpp
   native/machine.cpp
   native/module.cpp

@@ -84,17 +84,16 @@ bool borrow(Array& array) {
 bool has_hidden_state(const Array& tensor) {
   static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-  static const nb::handle is_grad_enabled = nb::getattr(nb::module_::import_("torch"), "is_grad_enabled").release();
   const auto is_true = [](nb::handle answer) { return answer.ptr() != Py_False; };
   const bool is_complex = tensor.type == Type::complex64 || tensor.type == Type::complex128;
-  return (is_true(nb::getattr(tensor.object, requires_grad)) && is_true(is_grad_enabled())) ||
+  return (is_true(nb::getattr(tensor.object, requires_grad)) && is_true(tensor.library->is_grad_enabled())) ||
          is_true(tensor.object.attr(is_neg)()) || (is_complex && is_true(tensor.object.attr("is_conj")()));
 }
 
 bool is_aligned(const Array& array) { return reinterpret_cast<std::uintptr_t>(array.data) % size_of(array.type) == 0; }
 
 void describe(Array& array) {
-  const nb::object description = array.library->adapter.attr("describe")(array.object, array.name);
+  const nb::object description = array.library->call("describe", array.object, array.name);
   array.data = static_cast<std::byte*>(PyLong_AsVoidPtr(nb::object(description[0]).ptr()));
   array.type = static_cast<Type>(nb::cast<int>(description[1]));
   array.device = description[2].is_none() ? host : gpu(nb::cast<int>(description[2]));
@@ -159,20 +158,22 @@ void Strided::broadcast_to(const Axes& target) {
 Array Array::input(nb::handle object, const char* name) {
   Array array = unread(nb::borrow(object), name);
   if (borrow(array) && is_aligned(array) && (array.library->is_plain_numpy || !has_hidden_state(array))) return array;
-  array.object = array.library->adapter.attr("readable")(object, name);
+  array.object = array.library->call("readable", object, name);
   describe(array);
   return array;
 }
 
 Array Array::output(nb::handle object, const char* name) {
   Array array = unread(nb::borrow(object), name);
-  array.library->adapter.attr("prepare_to_write")(object, name);
+  array.library->call("prepare_to_write", object, name);
   if (!borrow(array)) describe(array);
   return array;
 }
 
 Array Array::empty_beside(const Axes& new_shape, Type new_type, const char* new_name) const {
-  Array array = unread(library->empty_beside(object, new_shape.to_tuple(), static_cast<int>(new_type)), new_name);
+  const nb::object sizes = new_shape.to_tuple();
+  Array array =
+      unread(in_python([&] { return library->empty_beside(object, sizes, static_cast<int>(new_type)); }), new_name);
   if (!borrow(array)) describe(array);
   return array;
 }

@@ -21,7 +21,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const PatternError& error) {
     const Position at = error.position();
     const nb::object type = error_class("PatternError");
-    PyErr_SetObject(type.ptr(), type(error.what(), at.row, at.column, at.batch).ptr());
+    PyErr_SetObject(type.ptr(), in_python([&] { return type(error.what(), at.row, at.column, at.batch); }).ptr());
   } catch (const Error& error) {
     PyErr_SetString(error_class(class_name(error.status())).ptr(), error.what());
   }
@@ -29,7 +29,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 
 }  // namespace
 
-nb::object error_class(const char* name) { return nb::module_::import_("spmul._core.errors").attr(name); }
+nb::object error_class(const char* name) { return imported("spmul._core.errors", name); }
 
 void translate_errors() { nb::register_exception_translator(translate); }
 

@@ -1,10 +1,9 @@
 // How failures reach Python: spmul::Error becomes the class of spmul._core.errors that matches its status.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <sstream>
 
+#include "interpreter.hpp"
 #include "spmul/base.hpp"
 
 namespace spmul::python {

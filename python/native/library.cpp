@@ -20,18 +20,31 @@ const Library* Library::of(nb::handle object) {
   for (const auto& [known_type, library] : known) {
     if (known_type.is(type)) return &library;
   }
-  nb::object adapter = nb::module_::import_("spmul._core.arrays").attr("find_library")(object);
+  nb::object adapter = in_python([&] { return imported("spmul._core.arrays", "find_library")(object); });
   if (adapter.is_none()) return nullptr;
-  const dlpack::ExchangeApi* exchange = exchange_api(adapter.attr("exchange_api")(type));
-  nb::object empty_beside = adapter.attr("empty_beside");
-  const bool is_plain_numpy = type.is(nb::module_::import_("numpy").attr("ndarray"));
-  const Library library{adapter.release(), empty_beside.release(), exchange, is_plain_numpy};
+  Library library;
+  library.adapter = adapter.release();
+  library.empty_beside = nb::getattr(library.adapter, "empty_beside").release();
+  library.exchange = exchange_api(library.call("exchange_api", type));
+  library.is_plain_numpy = type.is(imported("numpy", "ndarray"));
+  if (library.exchange != nullptr) library.is_grad_enabled = imported("torch", "is_grad_enabled").release();
   return &known.emplace_front(type.inc_ref(), library).second;
+}
+
+nb::object to_python(Type type) {
+  // Not set by its initialiser, whose guard another thread could wait for while it holds the interpreter's lock.
+  static nb::handle type_class;
+  if (!type_class.is_valid()) type_class = imported("spmul._core.arrays", "Type").release();
+  return in_python([&] { return type_class(static_cast<int>(type)); });
+}
+
+nb::object Library::empty(const Axes& shape, Type type, Device device) const {
+  return call("empty", shape.to_tuple(), to_python(type), gpu_index(device));
 }
 
 Stream Library::stream(Device device) const {
   if (device.kind == SPMUL_CPU) return nullptr;
-  if (exchange == nullptr) return PyLong_AsVoidPtr(adapter.attr("stream")(device.index).ptr());
+  if (exchange == nullptr) return PyLong_AsVoidPtr(call("stream", device.index).ptr());
   Stream current = nullptr;
   if (exchange->current_stream(dlpack::cuda, device.index, &current) != 0) throw nb::python_error();
   return current;

@@ -29,9 +29,9 @@ nb::dict describe_gpu(int index) {
 
 /// Python holds the user's callback, so that replacing it cannot race with a message on another thread.
 void log_to_python(spmul_log_level level, const char* message, void* /*user_data*/) {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   try {
-    nb::module_::import_("spmul._core.log").attr("deliver")(level, message);
+    in_python([&] { imported("spmul._core.log", "deliver")(level, message); });
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("spmul's log callback");
   }
@@ -44,7 +44,7 @@ void bind_machine(nb::module_& module) {
   module.def("build_info", describe_build);
   module.def("gpu_info", describe_gpu);
   module.def("set_log", [](int level, bool to_python) {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked released;
     set_log(static_cast<LogLevel>(level), to_python ? log_to_python : nullptr);
   });
 }

@@ -16,9 +16,7 @@ Type default_output(Type weight) {
   return weight == Type::fp8_e4m3 || weight == Type::fp8_e5m2 ? Type::bf16 : weight;
 }
 
-std::string type_name(Type type) {
-  return nb::str(nb::module_::import_("spmul._core.arrays").attr("Type")(static_cast<int>(type))).c_str();
-}
+std::string type_name(Type type) { return nb::cast<nb::str>(to_python(type).attr("name")).c_str(); }
 
 bool is_plain_number(nb::handle value) {
   return PyFloat_CheckExact(value.ptr()) != 0 || PyLong_CheckExact(value.ptr()) != 0;
@@ -28,7 +26,7 @@ bool is_array(nb::handle value) { return !is_plain_number(value) && Library::of(
 
 /// NumPy's complex scalars would convert to a float, and lose their imaginary part.
 bool is_complex_scalar(nb::handle value) {
-  return !is_plain_number(value) && nb::isinstance(value, nb::module_::import_("numpy").attr("complexfloating"));
+  return !is_plain_number(value) && nb::isinstance(value, imported("numpy", "complexfloating"));
 }
 
 /// Scales and biases are applied in fp32.
@@ -52,7 +50,8 @@ double to_number(nb::handle value, const char* name) {
 std::optional<Plan> if_suitable(const Plan& plan, Device device) {
   if (spmul_check_plan(&plan, device) == SPMUL_SUCCESS) return plan;
   const std::string message = std::string(spmul_last_error()) + "; using the default kernel";
-  if (PyErr_WarnEx(error_class("PlanWarning").ptr(), message.c_str(), 2) != 0) throw nb::python_error();
+  const auto warn = [&] { return PyErr_WarnEx(error_class("PlanWarning").ptr(), message.c_str(), 2); };
+  if (in_python(warn) != 0) throw nb::python_error();
   return std::nullopt;
 }
 
@@ -78,7 +77,7 @@ Product::Product(Side side, Weight& weight, nb::handle input, const char* input_
     fail(Status::type, x_.name, " has type ", type_name(x_.type), "; expected the weight's, ",
          type_name(weight.type()));
   }
-  if (is_input_scattered()) x_ = Array::input(x_.library->adapter.attr("contiguous")(x_.object), input_name);
+  if (is_input_scattered()) x_ = Array::input(x_.library->call("contiguous", x_.object), input_name);
   shape_ = result_shape();
 
   if (out.is_none()) {
@@ -162,7 +161,7 @@ void Product::set_bias(nb::handle bias) {
   nb::object array = nb::borrow(bias);
   if (!is_array(bias)) {
     const Type type = out_.type == Type::int32 ? Type::fp64 : Type::fp32;  // An int32 result is exact beyond 2^24.
-    array = x_.library->adapter.attr("scalar_beside")(x_.object, to_number(bias, "bias"), static_cast<int>(type));
+    array = x_.library->call("scalar_beside", x_.object, to_number(bias, "bias"), static_cast<int>(type));
   }
   add(bias_, Array::input(array, "bias"));
 }
@@ -223,7 +222,7 @@ void Product::join_streams(bool before) {
     const Stream stream = other.stream();
     if (stream == options_.stream) return;
     const auto awaited = reinterpret_cast<std::uintptr_t>(before ? stream : options_.stream);
-    (before ? x_ : other).library->adapter.attr("wait_for")(awaited, x_.device.index);
+    (before ? x_ : other).library->call("wait_for", awaited, x_.device.index);
   };
   join(weight_.buffer());
   join(out_);
@@ -261,7 +260,7 @@ void Product::for_each_call(bool only_first, Call call) {
 
   join_streams(true);
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked released;
     for (std::int64_t i = 0; i < (only_first ? std::min<std::int64_t>(calls, 1) : calls); ++i) {
       const auto part = [&](const std::optional<Array>& operand) {
         return operand ? std::optional(compact(slices.slice(*operand, i))) : std::nullopt;
@@ -276,6 +275,7 @@ void Product::for_each_call(bool only_first, Call call) {
     }
   }
   join_streams(false);
+  weight_.record_stream();
 }
 
 nb::object Product::run() {

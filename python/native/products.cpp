@@ -5,7 +5,7 @@
 namespace spmul::python {
 namespace {
 
-nb::str to_python(const std::string& text) { return nb::str(text.data(), text.size()); }
+nb::str to_text(const std::string& text) { return nb::str(text.data(), text.size()); }
 
 /// Binds a function of spmul.linear's arguments, which ends by calling `finish` on their product.
 template <class Finish>
@@ -47,10 +47,10 @@ void bind_products(nb::module_& module) {
   module.def("check_plan_text", [](const char* json) { plan_from_json(json); });
 
   bind_like_linear(module, "linear", [](Product& product) { return product.run(); });
-  bind_like_linear(module, "explain", [](Product& product) { return to_python(product.explain()); });
+  bind_like_linear(module, "explain", [](Product& product) { return to_text(product.explain()); });
   bind_like_linear(module, "tune", [](Product& product) {
     const auto [plan, microseconds] = product.tune();
-    return nb::make_tuple(to_python(plan_to_json(plan)), microseconds.tuned, microseconds.by_default);
+    return nb::make_tuple(to_text(plan_to_json(plan)), microseconds.tuned, microseconds.by_default);
   });
   const auto any = nb::arg().none();
   module.def("matmul", multiply, any, nb::arg(), nb::arg(), nb::arg(), any, any, any, any, any);

@@ -21,7 +21,7 @@ nb::tuple quantize(nb::handle object, int type) {
   Slices slices(operands, 1);
   slices.choose_inner_axis({});
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked released;
     for (std::int64_t i = 0; i < slices.count(); ++i) {
       const auto part = [&](const Strided& operand) { return slices.slice(operand, i).matrix(); };
       quantize_rows(part(x), part(quantized), part(scales), stream);

@@ -8,11 +8,6 @@
 namespace spmul::python {
 namespace {
 
-nb::object empty_array(const Library& library, const Axes& shape, Type type, Device device) {
-  static const nb::handle type_class = nb::getattr(nb::module_::import_("spmul._core.arrays"), "Type").release();
-  return library.adapter.attr("empty")(shape.to_tuple(), type_class(static_cast<int>(type)), gpu_index(device));
-}
-
 /// The arrays behind the blocks that the library holds. The interpreter's lock guards it.
 std::unordered_map<void*, nb::handle>& lent_blocks() {
   static auto* const blocks = new std::unordered_map<void*, nb::handle>;  // Matrices may outlive static destructors.
@@ -21,10 +16,10 @@ std::unordered_map<void*, nb::handle>& lent_blocks() {
 
 /// The array library allocates for its current stream, which is the stream of every call.
 void* lend_block(std::size_t bytes, std::int32_t device, Stream /*stream*/, void* library) noexcept {
-  const nb::gil_scoped_acquire locked;
+  const Locked locked;
   try {
     const auto size = static_cast<std::int64_t>(bytes);
-    const nb::object array = empty_array(*static_cast<const Library*>(library), {&size, 1}, Type::uint8, gpu(device));
+    const nb::object array = static_cast<const Library*>(library)->empty({&size, 1}, Type::uint8, gpu(device));
     void* data = Array::input(array, "a block").data;
     lent_blocks().emplace(data, array).first->second.inc_ref();
     return data;
@@ -38,8 +33,8 @@ void* lend_block(std::size_t bytes, std::int32_t device, Stream /*stream*/, void
 
 void take_block_back(void* data, std::size_t /*bytes*/, std::int32_t /*device*/, Stream /*stream*/,
                      void* /*library*/) noexcept {
-  const nb::gil_scoped_acquire locked;
-  if (const auto block = lent_blocks().extract(data)) block.mapped().dec_ref();
+  const Locked locked;
+  if (const auto block = lent_blocks().extract(data)) in_python([&] { block.mapped().dec_ref(); });
 }
 
 /// The three contiguous vectors of a layout. Python has checked their lengths, and that the indices have one type.
@@ -82,31 +77,25 @@ Sparse from_dense(nb::handle object) {
 }
 
 nb::tuple to_arrays(const Sparse& sparse, int layout, int value_type, bool prefers_wide) {
-  const SparseMatrix matrix = sparse.matrix();
-  const std::int64_t entries = unlocked([&] { return matrix.entries(); });
+  const SparseMatrix& matrix = sparse.matrix;
+  const std::int64_t entries = matrix.entries();
   const Type index_type = prefers_wide || entries > INT32_MAX ? Type::int64 : Type::int32;
   const auto vector = [&](std::int64_t size, Type type) {
-    return Array::input(sparse.owner().empty({&size, 1}, type), "an array of the result");
+    return Array::input(sparse.owner.empty({&size, 1}, type), "an array of the result");
   };
-  const Array rows = vector(layout == SPMUL_CSR ? sparse.shape()[0] + 1 : entries, index_type);
-  const Array cols = vector(layout == SPMUL_CSC ? sparse.shape()[1] + 1 : entries, index_type);
+  const Array rows = vector(layout == SPMUL_CSR ? sparse.shape[0] + 1 : entries, index_type);
+  const Array cols = vector(layout == SPMUL_CSC ? sparse.shape[1] + 1 : entries, index_type);
   const Array values = vector(entries, static_cast<Type>(value_type));
-  const SparseArrays arrays = arrays_of(layout, sparse.shape(), rows, cols, values);
-  unlocked([&, stream = sparse.owner().stream()] { matrix.export_to(arrays, stream); });
+  const SparseArrays arrays = arrays_of(layout, sparse.shape, rows, cols, values);
+  unlocked([&, stream = sparse.owner.stream()] { matrix.export_to(arrays, stream); });
   return nb::make_tuple(rows.object, cols.object, values.object);
 }
 
 nb::object to_dense(const Sparse& sparse) {
-  const SparseMatrix matrix = sparse.matrix();
-  const Array dense = Array::input(sparse.owner().empty(sparse.shape(), sparse.type()), "the result");
-  unlocked([&, stream = sparse.owner().stream()] { matrix.to_dense(dense.matrix(), stream); });
+  const SparseMatrix& matrix = sparse.matrix;
+  const Array dense = Array::input(sparse.owner.empty(sparse.shape, sparse.type), "the result");
+  unlocked([&, stream = sparse.owner.stream()] { matrix.to_dense(dense.matrix(), stream); });
   return dense.object;
-}
-
-/// Binds a getter of SparseMatrix.
-template <auto getter>
-auto ask(const Sparse& sparse) {
-  return unlocked([matrix = sparse.matrix()] { return (matrix.*getter)(); });
 }
 
 }  // namespace
@@ -115,56 +104,30 @@ SparseOptions Owner::options() const {
   return {stream(), {lend_block, take_block_back, const_cast<Library*>(library)}};
 }
 
-nb::object Owner::empty(const Axes& shape, Type type) const { return empty_array(*library, shape, type, device); }
-
 void Owner::wait_for(const Owner& other) const {
   if (other.library->adapter.is(library->adapter) || device.kind != SPMUL_CUDA || other.device.kind != SPMUL_CUDA ||
       device.index != other.device.index) {
     return;
   }
   const Stream awaited = other.stream();
-  if (awaited != stream()) library->adapter.attr("wait_for")(reinterpret_cast<std::uintptr_t>(awaited), device.index);
-}
-
-Sparse::Sparse(const Owner& owner, SparseMatrix matrix)
-    : owner_(owner), contents_(std::make_shared<SparseMatrix>(std::move(matrix))) {
-  const nb::gil_scoped_release released;
-  type_ = contents_->type();
-  shape_.push_back(contents_->rows());
-  shape_.push_back(contents_->cols());
-}
-
-SparseMatrix Sparse::matrix() const { return contents_->view(operation_); }
-
-Sparse Sparse::view(Operation operation) const {
-  Sparse viewed = *this;
-  // An operation is two bits, each of which undoes itself.
-  viewed.operation_ = static_cast<Operation>(static_cast<int>(operation_) ^ static_cast<int>(operation));
-  if (operation == Operation::transpose || operation == Operation::adjoint) {
-    std::swap(viewed.shape_[0], viewed.shape_[1]);
-  }
-  return viewed;
-}
-
-void Sparse::replace(const Sparse& other) {
-  // Freeing the old contents may let another thread run, so that comes last.
-  const SparseMatrix old = std::exchange(*contents_, other.matrix().view(operation_));
+  if (awaited != stream()) library->call("wait_for", reinterpret_cast<std::uintptr_t>(awaited), device.index);
 }
 
 void bind_sparse(nb::module_& module) {
   nb::class_<Sparse>(module, "Sparse")
       .def_static("from_arrays", from_arrays)
       .def_static("from_dense", from_dense)
-      .def_prop_ro("shape", [](const Sparse& sparse) { return sparse.shape().to_tuple(); })
-      .def_prop_ro("type", [](const Sparse& sparse) { return static_cast<int>(sparse.type()); })
-      .def_prop_ro("library", [](const Sparse& sparse) { return sparse.owner().library->adapter; })
-      .def_prop_ro("gpu", [](const Sparse& sparse) { return gpu_index(sparse.owner().device); })
-      .def_prop_ro("entries", ask<&SparseMatrix::entries>)
-      .def_prop_ro("bytes", ask<&SparseMatrix::bytes>)
-      .def_prop_ro("is_by_rows", [](const Sparse& sparse) { return ask<&SparseMatrix::layout>(sparse) == Layout::csr; })
-      .def("view", [](const Sparse& sparse, int operation) { return sparse.view(static_cast<Operation>(operation)); })
-      .def("snapshot", [](const Sparse& sparse) { return Sparse(sparse.owner(), sparse.matrix()); })
-      .def("replace", &Sparse::replace)
+      .def_prop_ro("shape", [](const Sparse& sparse) { return sparse.shape.to_tuple(); })
+      .def_prop_ro("type", [](const Sparse& sparse) { return static_cast<int>(sparse.type); })
+      .def_prop_ro("library", [](const Sparse& sparse) { return sparse.owner.library->adapter; })
+      .def_prop_ro("gpu", [](const Sparse& sparse) { return gpu_index(sparse.owner.device); })
+      .def_prop_ro("entries", [](const Sparse& sparse) { return sparse.matrix.entries(); })
+      .def_prop_ro("bytes", [](const Sparse& sparse) { return sparse.matrix.bytes(); })
+      .def_prop_ro("is_by_rows", [](const Sparse& sparse) { return sparse.matrix.layout() == Layout::csr; })
+      .def("view",
+           [](const Sparse& sparse, int operation) {
+             return Sparse{sparse.owner, sparse.matrix.view(static_cast<Operation>(operation))};
+           })
       .def("to_arrays", to_arrays)
       .def("to_dense", to_dense);
 }

@@ -7,11 +7,11 @@ namespace spmul::python {
 namespace {
 
 /// An argument that is sparse or dense.
-struct Term {
+struct Argument {
   const Sparse* sparse = nullptr;
   Array dense;
 
-  Term(nb::handle object, const char* name) {
+  Argument(nb::handle object, const char* name) {
     if (nb::isinstance<Sparse>(object)) {
       sparse = nb::inst_ptr<Sparse>(object);
     } else {
@@ -19,12 +19,12 @@ struct Term {
     }
   }
 
-  [[nodiscard]] const Axes& shape() const { return sparse != nullptr ? sparse->shape() : dense.shape; }
-  [[nodiscard]] Type type() const { return sparse != nullptr ? sparse->type() : dense.type; }
-  [[nodiscard]] Owner owner() const { return sparse != nullptr ? sparse->owner() : Owner(dense); }
+  [[nodiscard]] const Axes& shape() const { return sparse != nullptr ? sparse->shape : dense.shape; }
+  [[nodiscard]] Type type() const { return sparse != nullptr ? sparse->type : dense.type; }
+  [[nodiscard]] Owner owner() const { return sparse != nullptr ? sparse->owner : Owner(dense); }
 
   [[nodiscard]] Operand operand(bool is_vector_a_column) const {
-    if (sparse != nullptr) return sparse->operand();
+    if (sparse != nullptr) return sparse->matrix;
     return is_vector_a_column && dense.ndim() == 1 ? dense.matrix().transposed() : dense.matrix();
   }
 };
@@ -55,10 +55,11 @@ class SparseProduct {
     options_.stream = owner_.stream();
   }
 
-  void set_options(nb::handle alpha, nb::handle beta, nb::handle c, std::size_t scratch_bytes) {
+  void set_options(nb::handle alpha, nb::handle beta, nb::handle c, std::size_t scratch_bytes, int sum_type) {
     options_.alpha = to_scalar(alpha);
     options_.beta = to_scalar(beta);
     options_.scratch_bytes = scratch_bytes;
+    options_.compute_type = static_cast<Type>(sum_type);
     if (c.is_none()) return;
     c_.emplace(c, "c");
     if (c_->sparse == nullptr) c_->dense.broadcast_to(shape_);
@@ -96,8 +97,8 @@ class SparseProduct {
     for (const Owner& other : others) other.wait_for(owner_);
   }
 
-  Term a_, b_;
-  std::optional<Term> c_;
+  Argument a_, b_;
+  std::optional<Argument> c_;
   Owner owner_;
   Axes shape_;
   GeneralOptions options_;
@@ -112,9 +113,9 @@ nb::object multiply_plainly(nb::handle a, nb::handle b, nb::handle out) {
 }
 
 void multiply_into(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta, nb::handle c,
-                   std::size_t scratch_bytes, nb::handle out) {
+                   std::size_t scratch_bytes, int sum_type, nb::handle out) {
   SparseProduct product(a, b);
-  product.set_options(alpha, beta, c, scratch_bytes);
+  product.set_options(alpha, beta, c, scratch_bytes, sum_type);
   try {
     product.write_to(Array::output(out, "out"));
   } catch (const Error& error) {
@@ -125,9 +126,9 @@ void multiply_into(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta
 }
 
 Sparse multiply_into_sparse(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta, nb::handle c,
-                            std::size_t scratch_bytes, int type) {
+                            std::size_t scratch_bytes, int sum_type, int type) {
   SparseProduct product(a, b);
-  product.set_options(alpha, beta, c, scratch_bytes);
+  product.set_options(alpha, beta, c, scratch_bytes, sum_type);
   return product.to_sparse(static_cast<Type>(type));
 }
 
@@ -142,11 +143,16 @@ void check_output(nb::handle object) {
 void bind_sparse_products(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("multiply_plainly", multiply_plainly, any, any, any);
-  module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), any);
-  module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg());
+  module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), nb::arg(), any);
+  module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg());
   module.def("check_output", check_output);
   module.def("promote_types",
              [](int a, int b) { return static_cast<int>(promote_types(static_cast<Type>(a), static_cast<Type>(b))); });
+  module.def("promote_with_scalar", [](spmul_type type, spmul_type scalar_type) {
+    spmul_type promoted = 0;
+    detail::check(spmul_promote_with_scalar(type, scalar_type, &promoted));
+    return promoted;
+  });
 }
 
 }  // namespace spmul::python

@@ -43,7 +43,7 @@ void for_each_slice(Strided a, Strided b, Visit visit) {
   if (a.is_empty()) return;
   std::array operands{&a, &b};
   const Slices slices(operands, 2);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked released;
   for (std::int64_t i = 0; i < slices.count(); ++i) {
     const Strided part = slices.slice(a, i);
     visit(part, slices.slice(b, i), i * part.shape[0]);
@@ -82,7 +82,7 @@ bool compress_in_one_pass(Weight& weight, const Array& dense) {
     // Fetching the status takes as long as reading this much again.
     constexpr std::ptrdiff_t least_bytes = 40'000'000;
     const auto [first, end] = dense.extent();
-    if (end - first < least_bytes || nb::cast<bool>(dense.library->adapter.attr("is_capturing")())) return false;
+    if (end - first < least_bytes || nb::cast<bool>(dense.library->call("is_capturing"))) return false;
   }
   const Array is_bad = dense.empty_beside({}, Type::int32, "status");
   const PatternStatus status{reinterpret_cast<std::int32_t*>(is_bad.data), nullptr};
@@ -90,7 +90,7 @@ bool compress_in_one_pass(Weight& weight, const Array& dense) {
   for_each_slice(dense, bytes_as_matrices(weight), [&](auto& from, auto&& to, auto) {
     compress_async(from.matrix(), weight.packed(to), status, stream);
   });
-  return nb::cast<int>(is_bad.object.attr("item")()) == 0;  // This waits for the stream.
+  return nb::cast<int>(in_python([&] { return is_bad.object.attr("item")(); })) == 0;  // This waits for the stream.
 }
 
 void compress_into(Weight& weight, nb::handle object, bool checks) {
@@ -116,6 +116,7 @@ nb::object expand(Weight& weight) {
   const Stream stream = dense.stream();
   for_each_slice(dense, bytes_as_matrices(weight),
                  [&](auto& to, auto&& from, auto) { to_dense(weight.packed(from), to.matrix(), stream); });
+  weight.record_stream();
   return dense.object;
 }
 
@@ -131,7 +132,7 @@ void with_levels(Weight& weight, Strided levels, Strided scales, Convert convert
   Strided bytes = bytes_as_matrices(weight);
   std::array operands{&levels, &scales, &bytes};
   const Slices slices(operands, 2);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked released;
   for (std::int64_t i = 0; i < slices.count(); ++i) {
     convert(weight.packed(slices.slice(bytes, i)), slices.slice(levels, i).matrix(), slices.slice(scales, i).matrix());
   }
@@ -154,11 +155,13 @@ nb::tuple read_levels(Weight& weight) {
 
 }  // namespace
 
-Weight::Weight(nb::handle buffer, int type, nb::handle shape, int pattern, int bits, int group_size)
+Weight::Weight(nb::handle buffer, int type, nb::handle shape, int pattern, int bits, int group_size,
+               bool records_streams)
     : buffer_(Array::input(buffer, "the weight's buffer")),
       shape_(shape),
       layout_(layout_of(static_cast<Type>(type), shape_, pattern, bits, group_size)),
-      total_bytes_(total_bytes(layout_, shape_)) {
+      total_bytes_(total_bytes(layout_, shape_)),
+      records_streams_(records_streams) {
   this->buffer();
 }
 
@@ -170,6 +173,14 @@ const Array& Weight::buffer() {
          " contiguous uint8 values");
   }
   return buffer_;
+}
+
+void Weight::record_stream() {
+  if (!records_streams_ || buffer_.device.kind != SPMUL_CUDA) return;
+  const Stream stream = buffer_.stream();
+  if (stream == last_recorded_) return;
+  buffer_.library->call("record_stream", buffer_.object);
+  last_recorded_ = stream;
 }
 
 Strided Weight::bytes() {
@@ -194,7 +205,8 @@ Packed Weight::packed(const Strided& batch) const {
 
 void bind_weights(nb::module_& module) {
   nb::class_<Weight>(module, "Weight")
-      .def(nb::init<nb::handle, int, nb::handle, int, int, int>())
+      .def(nb::init<nb::handle, int, nb::handle, int, int, int, bool>(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg() = true)
       .def("compress", compress_into)
       .def("to_dense", expand)
       .def("write_levels", write_levels)

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from spmul._core.activation import Activation
 from spmul._core.errors import (
     ArgumentError,
     DeviceError,
@@ -24,7 +25,6 @@ from spmul._io.matrices import read_matrix, write_matrix
 from spmul._matmul import matmul
 from spmul._structured.linear import explain, linear, tune
 from spmul._structured.plan import Plan
-from spmul._structured.settings import Activation
 from spmul._structured.weight import Sparse24, compress, is_pruned, prune, quantize
 
 __version__ = _version()

@@ -3,12 +3,14 @@
 from typing import Any
 
 from spmul import _native
+from spmul._core.activation import Activation
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError, GradientError
 from spmul._core.operand import SparseOperand
+from spmul._core.tracing import is_observed, is_tensor
 from spmul._general.product import multiply
 from spmul._structured.plan import Plan
-from spmul._structured.settings import Activation, settings
+from spmul._structured.settings import settings
 from spmul._structured.weight import Sparse24
 
 
@@ -24,15 +26,6 @@ def _split(a: Any, b: Any) -> tuple[Sparse24, Array]:
             "use w @ b or a @ w.T, or compress the transpose"
         )
     return weight, dense
-
-
-def _matmul_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
-    from spmul._structured import autograd
-
-    def run(dense: Any, alpha: Any, beta: Any, c: Any, bias: Any) -> Any:
-        return _native.matmul(dense, w._weight, options, not w._is_transposed, alpha, beta, c, bias, None)
-
-    return autograd.matmul(run, w, activation, out, *operands)
 
 
 def matmul(
@@ -57,9 +50,9 @@ def matmul(
     value to each column, and [m, 1] to each row. `alpha` and `beta` are numbers, or vectors with a value for each row
     of the result. `c` may be `out`, and is not read where beta is 0. The other options are those of `linear`.
 
-    With a `SparseMatrix`, types promote as in NumPy, `alpha` and `beta` are numbers, and `c` defaults to `out`. The
-    result is sparse if `a`, `b` and `c` all are; a sparse `out` has its contents replaced. Sparse x sparse works in
-    slices whose scratch stays within `scratch_bytes` (by default 256 MiB).
+    With a `SparseMatrix`, types promote as in NumPy and a wider result widens the sums. `alpha` and `beta` are
+    numbers, and `c` defaults to `out`. The result is sparse if `a`, `b` and `c` all are; a sparse `out` has its
+    contents replaced. Sparse x sparse works in slices whose scratch stays within `scratch_bytes` (by default 256 MiB).
     """
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
         if alpha is None or beta is None:  # The extension would take an absent factor for 1.
@@ -67,12 +60,29 @@ def matmul(
         if scratch_bytes is not None:
             raise ArgumentError("scratch_bytes is for two general sparse factors; a 2:4 product needs no scratch")
         weight, dense = _split(a, b)
-        options = settings(activation, out_dtype, plan, fast, kernel)
-        try:
-            return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
-        except GradientError:
-            pass
-        return _matmul_with_gradients(weight, options, activation, out, dense, alpha, beta, c, bias)
+        if not (is_observed() and any(map(is_tensor, (dense, alpha, beta, c, bias, out)))):
+            options = settings(activation, out_dtype, plan, fast, kernel)
+            try:
+                return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
+            except GradientError:
+                pass
+        from spmul._structured import tensors
+
+        return tensors.multiply(
+            dense,
+            weight,
+            is_left=not weight._is_transposed,
+            alpha=alpha,
+            beta=beta,
+            c=c,
+            bias=bias,
+            activation=activation,
+            out_dtype=out_dtype,
+            out=out,
+            plan=plan,
+            fast=fast,
+            kernel=kernel,
+        )
     if plan is not None or kernel is not None:
         raise ArgumentError("plan and kernel choose among the 2:4 kernels, but neither a nor b is a Sparse24")
     return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes)

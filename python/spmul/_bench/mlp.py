@@ -37,7 +37,8 @@ class _Block(nn.Module):
 def _check_layer(layer: SparseLinear, inputs: tuple[Tensor], y: Tensor) -> None:
     (x,) = inputs
     if layer.quantized is not None:
-        x = _ops.dequantize(*_ops.quantize_rows(x, layer.quantized), torch.float32)
+        levels, scales = _ops.quantize_rows(x, layer.quantized)
+        x = levels.float() * scales
     check_product(y, x, layer.to_dense())
 
 

@@ -1,5 +1,6 @@
 """What spmul raises. Each error is also the built-in class that Python code would expect."""
 
+import re
 from collections.abc import Mapping
 from typing import SupportsFloat, TypeVar
 
@@ -8,6 +9,10 @@ T = TypeVar("T")
 
 class Error(Exception):
     """The base of every error that spmul raises."""
+
+    def __str__(self) -> str:
+        """Messages quote names from files, which must not reach a terminal as escape sequences."""
+        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], super().__str__())
 
 
 class ArgumentError(Error, ValueError):

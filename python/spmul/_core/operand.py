@@ -1,7 +1,9 @@
 """What every sparse object shares."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
+
+from spmul._core.errors import DTypeError
 
 
 class SparseOperand:
@@ -14,6 +16,10 @@ class SparseOperand:
 
     # matmul knows every kind of operand, so it is defined after them, and puts itself here.
     _matmul: ClassVar[Callable[..., Any]]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        """NumPy would otherwise wrap the object in an array of no axes, and compute with that."""
+        raise DTypeError(f"a {type(self).__name__} does not become an array by itself; call its to_dense()")
 
     def __matmul__(self, other: Any) -> Any:
         return SparseOperand._matmul(self, other)

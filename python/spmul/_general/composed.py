@@ -1,32 +1,22 @@
-"""What the general kernels do not do themselves: batches, a bias, an activation and gradients.
+"""What the general kernels do not do themselves: batches, a bias, an activation and derivatives.
 
 Each is a plain product, followed by operations of the result's own array library on its own device.
 """
 
-import math
-import sys
 from typing import Any
 
-import numpy as np
-
 from spmul import _native
+from spmul._core.activation import activate
 from spmul._core.arrays import Array, Gpu, Library, Type, device_name, find_library, library_of, move
 from spmul._core.arrays.overlap import is_same_view, overlap
-from spmul._core.errors import ArgumentError, DeviceError, GradientError
-from spmul._core.extras import require
-from spmul._general.foreign import cast
-from spmul._general.promotion import Kind, kind_of, widened
+from spmul._core.errors import ArgumentError, DeviceError
+from spmul._general.batches import multiply_batches
+from spmul._general.promotion import Kind, at_least_as_wide, kind_of, widened
 from spmul._general.request import Request, is_sparse, native
-from spmul._structured.settings import Activation
-
-_SPECIAL_FUNCTIONS = {"numpy": "scipy.special", "torch": "torch.special", "cupy": "cupyx.scipy.special"}
 
 # PyTorch cannot add most unsigned types. Sums and products that wrap have the same bits in the signed ones.
 _SIGNED = {Type.uint8: Type.int8, Type.uint16: Type.int16, Type.uint32: Type.int32, Type.uint64: Type.int64}
-
-
-def needs_gradient(array: Array) -> bool:
-    return bool(getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
+_BITS = {element: 8 * element.itemsize for element in _SIGNED.values()}
 
 
 def check_memory(request: Request, out: Array | None) -> None:
@@ -45,44 +35,27 @@ def _number_in(number: complex, element: Type) -> complex:
     if not isinstance(number, int):
         return number
     if kind_of(element) is Kind.integer:
-        return int(np.uint64(number % 2**64).astype(element.numpy))
+        half = 1 << _BITS[element] - 1
+        return (number + half) % (2 * half) - half
     return bool(number) if element is Type.bool else float(number)
 
 
 def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Array:
-    """a @ b. A batch becomes more rows of one dense factor on the left."""
-    a, b, shape = request.a, request.b, request.shape
-    is_swapped = b.ndim > 2
-    if is_swapped:
-        a, b, shape = b.swapaxes(-1, -2), a.T, (*shape[:-2], shape[-1], shape[-2])
-    flat_shape = shape
-    if a.ndim > 2:
-        flat_shape = (math.prod(shape[:-1]), shape[-1])
-        a = a.reshape(flat_shape[0], a.shape[-1])
-    product = library.empty(flat_shape, element, gpu)
-    _native.multiply_into(native(a), native(b), 1, 0, None, request.scratch_bytes, product)
-    return product.reshape(shape).swapaxes(-1, -2) if is_swapped else product.reshape(shape)
+    a, b = request.a, request.b
+    if is_sparse(a) and is_sparse(b):
+        scratch_bytes = request.scratch_bytes
+        return library.constant(lambda: multiply_batches(native(a), native(b), element, library, gpu, scratch_bytes))
+    if not request.is_tracked:
+        return multiply_batches(native(a), native(b), element, library, gpu)
+    from spmul._general import operators
+
+    matrix, dense = (a, b) if is_sparse(a) else (b, a)
+    return operators.multiply(matrix, library.cast(dense, element), is_left=is_sparse(a))
 
 
-def _activate(z: Array, activation: Activation, library: Library) -> Array:
-    if activation.name == "relu":
-        clipped = z if activation.upper_bound == math.inf else z.clip(None, float(activation.upper_bound))
-        arrays = sys.modules[library.name]
-        y = arrays.where(z <= float(activation.threshold), arrays.zeros_like(z), clipped)
-    else:
-        special = require(_SPECIAL_FUNCTIONS[library.name], f"{activation.name!r} in a general product")
-        if activation.name == "gelu":
-            y = z * special.ndtr(z)
-        elif activation.name == "gelu_tanh":
-            y = z * special.expit(math.sqrt(8 / math.pi) * (z + 0.044715 * z**3))
-        else:
-            y = z * special.expit(z)
-    return y if activation.scale == 1 else y * float(activation.scale)
-
-
-def evaluate(request: Request, library: Library, gpu: Gpu) -> Array:
-    """The result, not yet rounded to 16 bits, and in any order in memory."""
-    element = widened(request.type)
+def evaluate(request: Request, result_type: Type, library: Library, gpu: Gpu) -> Array:
+    """The result, not yet converted to `result_type`, and in any order in memory."""
+    element = widened(at_least_as_wide(request.type, result_type))
     arithmetic = _SIGNED.get(element, element)
 
     def viewed(array: Array, wanted: Type) -> Array:
@@ -92,19 +65,12 @@ def evaluate(request: Request, library: Library, gpu: Gpu) -> Array:
         array = operand.to_dense() if is_sparse(operand) else operand
         if (found := library_of(array).gpu(array)) != gpu:
             raise DeviceError(f"{name} is on {device_name(found)}; expected {device_name(gpu)}, as the product is")
-        return viewed(cast(move(array, library, gpu), element), arithmetic)
+        return viewed(library.cast(move(array, library, gpu), element), arithmetic)
 
     def scaled(array: Array, factor: complex) -> Array:
         return array if factor == 1 else array * _number_in(factor, arithmetic)
 
-    if library.name != "torch" and any(map(needs_gradient, request.arrays.values())):
-        raise GradientError("an operand requires a gradient, which needs every dense operand to be a tensor")
-    if needs_gradient(request.a) or needs_gradient(request.b):
-        from spmul._general.gradient import Differentiable
-
-        z = Differentiable.apply(lambda: _product(request, element, library, gpu), request.a, request.b)
-    else:
-        z = _product(request, element, library, gpu)
+    z = library.cast(_product(request, request.sum_type or element, library, gpu), element)
     z = scaled(viewed(z, arithmetic), request.alpha)
     if request.c is not None:
         z = z + scaled(beside(request.c, "c"), request.beta)
@@ -114,4 +80,4 @@ def evaluate(request: Request, library: Library, gpu: Gpu) -> Array:
         z = z + _number_in(request.bias, arithmetic)
     if arithmetic is not element:
         return viewed(z, element)  # Only a plain ReLU keeps an unsigned type, and it changes no such value.
-    return z if request.activation is None else _activate(z, request.activation, library)
+    return z if request.activation is None else activate(z, request.activation, library)

@@ -66,15 +66,6 @@ def parts_of(m: Any) -> Parts:
     return _parts_of_scipy(m) if _is_like_scipy(m) else _parts_of_torch(m)
 
 
-def cast(array: Array, element: Type) -> Array:
-    if type_of(array.dtype) is element and getattr(array.dtype, "isnative", True):
-        return array
-    library = library_of(array)
-    converted = library.empty(array.shape, element, library.gpu(array))
-    converted[...] = array
-    return converted
-
-
 def checked(parts: Parts) -> Parts:
     """The arrays as the library takes them: of the right lengths, contiguous, and with one type of index."""
     layout, shape, rows, columns, values = parts
@@ -93,7 +84,7 @@ def checked(parts: Parts) -> Parts:
         if index_type.numpy.kind not in "iu":
             raise DTypeError(f"the {what} have type {index_type}; expected integers")
     index_type = Type.int32 if index_types == {Type.int32} else Type.int64
-    arrays = cast(rows, index_type), cast(columns, index_type), values
+    arrays = *(library_of(each).cast(each, index_type) for each in (rows, columns)), values
     return Parts(layout, tuple(map(int, shape)), *(library_of(array).contiguous(array) for array in arrays))
 
 

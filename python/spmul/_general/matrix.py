@@ -8,11 +8,12 @@ from spmul import _native
 from spmul._core.arrays import Array, Gpu, Library, Type, destination, device_name, find_library, library_named, move
 from spmul._core.errors import DTypeError, choose
 from spmul._core.operand import SparseOperand
+from spmul._core.tracing import needs_gradient
 from spmul._general import foreign
+from spmul._general.entries import ADJOINT, AS_IS, TRANSPOSE, Entries
 from spmul._general.foreign import LAYOUTS, Parts
 from spmul._general.promotion import widened
 
-_TRANSPOSE, _ADJOINT = 1, 3
 _TRANSPOSED_LAYOUTS = {"csr": "csc", "csc": "csr", "coo": "coo"}
 
 
@@ -24,32 +25,50 @@ class SparseMatrix(SparseOperand):
     """
 
     __module__ = "spmul"  # What pickles record must last.
-    __slots__ = ("_layout", "_sparse")
+    __slots__ = ("_layout", "_operation", "_shared")
 
-    _sparse: _native.Sparse
+    _shared: list[Entries]  # One item, in a list that every view shares, so that each sees a replacement.
+    _operation: int
     _layout: str
 
     def __init__(self) -> None:
         raise DTypeError("a SparseMatrix is made by spmul.as_sparse")
 
     @classmethod
-    def _wrap(cls, sparse: _native.Sparse, layout: str) -> SparseMatrix:
+    def _view(cls, shared: list[Entries], operation: int, layout: str) -> SparseMatrix:
         self = object.__new__(cls)
-        self._sparse, self._layout = sparse, layout
+        self._shared, self._operation, self._layout = shared, operation, layout
         return self
+
+    @classmethod
+    def _wrap(cls, sparse: _native.Sparse, layout: str) -> SparseMatrix:
+        return cls._view([Entries(sparse)], AS_IS, layout)
+
+    def _replace(self, other: SparseMatrix) -> None:
+        entries = Entries(other._sparse.view(self._operation))
+        entries.library = self._library
+        self._shared[0] = entries
+
+    @property
+    def _entries(self) -> Entries:
+        return self._shared[0]
+
+    @property
+    def _sparse(self) -> _native.Sparse:
+        return self._entries.views[self._operation]
 
     @property
     def _type(self) -> Type:
-        return Type(self._sparse.type)
+        return self._entries.type
 
     @property
     def _library(self) -> Library:
-        library: Library = self._sparse.library
-        return library
+        return self._entries.library
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._sparse.shape
+        rows, cols = self._entries.shape
+        return (cols, rows) if self._operation & TRANSPOSE else (rows, cols)
 
     @property
     def ndim(self) -> int:
@@ -68,7 +87,7 @@ class SparseMatrix(SparseOperand):
     @property
     def device(self) -> Any:
         """As the library that the matrix came from spells it."""
-        return self._library.device(self._sparse.gpu)
+        return self._library.device(self._entries.gpu)
 
     @property
     def layout(self) -> str:
@@ -83,18 +102,19 @@ class SparseMatrix(SparseOperand):
     @property
     def T(self) -> SparseMatrix:
         """The transpose, as a view."""
-        return self._wrap(self._sparse.view(_TRANSPOSE), _TRANSPOSED_LAYOUTS[self._layout])
+        return self._view(self._shared, self._operation ^ TRANSPOSE, _TRANSPOSED_LAYOUTS[self._layout])
 
     @property
     def H(self) -> SparseMatrix:
         """The conjugate transpose, as a view."""
-        return self._wrap(self._sparse.view(_ADJOINT), _TRANSPOSED_LAYOUTS[self._layout])
+        return self._view(self._shared, self._operation ^ ADJOINT, _TRANSPOSED_LAYOUTS[self._layout])
 
     def _parts(
         self, layout: str | None, library: Library, gpu: Gpu, *, element: Type | None = None, wide: bool = False
     ) -> Parts:
         layout = self._layout if layout is None else layout
-        arrays = self._sparse.to_arrays(choose("layout", layout, LAYOUTS), element or self._type, wide)
+        code = choose("layout", layout, LAYOUTS)
+        arrays = self._library.constant(lambda: self._sparse.to_arrays(code, element or self._type, wide))
         return Parts(layout, self.shape, *(move(array, library, gpu) for array in arrays))
 
     def _stored_parts(self, library: Library, gpu: Gpu) -> Parts:
@@ -103,7 +123,7 @@ class SparseMatrix(SparseOperand):
 
     def to_dense(self) -> Array:
         """A new contiguous array on the matrix's device."""
-        return self._sparse.to_dense()
+        return self._library.constant(self._sparse.to_dense)
 
     def to_scipy(self, *, layout: str | None = None) -> Any:
         """A copy on the CPU, as a SciPy sparse array. 16-bit floats become float32."""
@@ -111,20 +131,22 @@ class SparseMatrix(SparseOperand):
 
     def to_torch(self, *, layout: str | None = None) -> Any:
         """A copy on the matrix's device, as a sparse tensor with int64 indices."""
-        return foreign.to_torch(self._parts(layout, library_named("torch"), self._sparse.gpu, wide=True))
+        return foreign.to_torch(self._parts(layout, library_named("torch"), self._entries.gpu, wide=True))
 
     def to_cupy(self, *, layout: str | None = None) -> Any:
         """A copy on the matrix's GPU, or else the current one, as a CuPy matrix. 16-bit floats become float32."""
-        device = "cuda" if self._sparse.gpu is None else self._sparse.gpu
+        device = "cuda" if self._entries.gpu is None else self._entries.gpu
         library, gpu = destination(self._library, device, "cupy")
         return foreign.to_cupy(self._parts(layout, library, gpu, element=widened(self._type)))
 
     def to(self, device: Any, *, framework: str | None = None) -> SparseMatrix:
         """The matrix on `device`, belonging to `framework` ("numpy", "torch" or "cupy"; by default the present one)."""
         library, gpu = destination(self._library, device, framework)
-        if library is self._library and gpu == self._sparse.gpu:
+        if library is self._library and gpu == self._entries.gpu:
             return self
-        return from_parts(self._stored_parts(library, gpu), self._layout)
+        moved = library.constant(lambda: from_parts(self._stored_parts(library, gpu), self._layout))
+        moved._entries.requires_grad = self._entries.requires_grad
+        return moved
 
     def matvec(self, x: Array) -> Array:
         """`self @ x`. With `rmatvec` and `rmatmat`, this makes the matrix a LinearOperator to SciPy and CuPy."""
@@ -138,18 +160,18 @@ class SparseMatrix(SparseOperand):
 
     def __copy__(self) -> SparseMatrix:
         """Shares the present contents, and keeps them if this matrix's are replaced."""
-        return self._wrap(self._sparse.snapshot(), self._layout)
+        return self._view([self._entries], self._operation, self._layout)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layout": self._layout, "parts": tuple(self._stored_parts(self._library, self._sparse.gpu))}
+        return {"layout": self._layout, "parts": tuple(self._stored_parts(self._library, self._entries.gpu))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._sparse, self._layout = from_parts(Parts(*state["parts"]))._sparse, state["layout"]
+        self._shared, self._operation, self._layout = from_parts(Parts(*state["parts"]))._shared, AS_IS, state["layout"]
 
     def __repr__(self) -> str:
         return (
             f"SparseMatrix(shape={self.shape}, nnz={self.nnz}, dtype={self._type}, layout={self._layout!r}, "
-            f"device={device_name(self._sparse.gpu)!r}, framework={self._library.name!r})"
+            f"device={device_name(self._entries.gpu)!r}, framework={self._library.name!r})"
         )
 
 
@@ -163,15 +185,21 @@ def as_sparse(m: Any) -> SparseMatrix:
     """A sparse matrix of SciPy, PyTorch or CuPy, or the nonzeros of a dense array, on the same device.
 
     Indices may be unsorted and repeated; a bad one is reported with its position. The entries are copied, so later
-    changes to `m` are not seen, and no gradient flows back to it. A SparseMatrix is returned as it is.
+    changes to `m` are not seen. No gradient flows back to it, so if it is a sparse tensor that requires one, products
+    raise GradientError outside `torch.no_grad()`. A SparseMatrix is returned as it is.
     """
     if isinstance(m, SparseMatrix):
         return m
-    if foreign.is_foreign(m):
-        return from_parts(foreign.parts_of(m))
     library = find_library(m)
     if library is None:
+        if foreign.is_foreign(m):
+            return from_parts(foreign.parts_of(m))
         raise DTypeError(
             f"m is a {type(m).__name__}; expected a sparse or dense matrix of SciPy, NumPy, PyTorch or CuPy"
         )
-    return SparseMatrix._wrap(_native.Sparse.from_dense(library.detached(m)), "csr")
+    library.require_untraced()
+    if not foreign.is_foreign(m):
+        return library.constant(lambda: SparseMatrix._wrap(_native.Sparse.from_dense(library.detached(m)), "csr"))
+    matrix = library.constant(lambda: from_parts(foreign.parts_of(m)))
+    matrix._entries.requires_grad = needs_gradient(m)
+    return matrix

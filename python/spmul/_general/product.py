@@ -5,6 +5,7 @@ from typing import Any
 from spmul import _native
 from spmul._core.arrays import Array, Type, device_name, library_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError
+from spmul._core.tracing import is_observed, is_tensor
 from spmul._general import composed
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix
@@ -14,14 +15,12 @@ from spmul._general.request import Request, element_type, is_sparse
 
 def _multiply_plainly(a: Any, b: Any, out: Any) -> Array | None:
     """A SparseMatrix and a plain vector or matrix, with no checks in Python. Anything else gives None."""
-    if type(a) is SparseMatrix:
-        a = a._sparse
-    elif type(b) is SparseMatrix:
-        b = b._sparse
-    else:
+    matrix = a if type(a) is SparseMatrix else b
+    if type(matrix) is not SparseMatrix or is_observed() or (entries := matrix._shared[0]).requires_grad:
         return None
+    sparse = entries.views[matrix._operation]
     try:
-        return _native.multiply_plainly(a, b, out)
+        return _native.multiply_plainly(sparse, b, out) if matrix is a else _native.multiply_plainly(a, sparse, out)
     except (ArgumentError, DTypeError, GradientError):  # Nothing was written. The long way does it, or says why not.
         return None
 
@@ -33,8 +32,8 @@ def _result_type(request: Request, out_dtype: Any, out: Any) -> Type:
         return named or request.type
     if is_foreign(out):
         raise DTypeError(f"out is a {type(out).__name__}; expected an array, or a SparseMatrix from as_sparse")
-    gpu = out._sparse.gpu if is_sparse(out) else library_of(out, "out").gpu(out)
-    expected = (request.a if is_sparse(request.a) else request.b)._sparse.gpu
+    gpu = out._entries.gpu if is_sparse(out) else library_of(out, "out").gpu(out)
+    expected = (request.a if is_sparse(request.a) else request.b)._entries.gpu
     if gpu != expected:
         raise DeviceError(f"out is on {device_name(gpu)}; expected {device_name(expected)}, as the sparse factor is")
     if tuple(out.shape) != request.shape:
@@ -49,28 +48,40 @@ def _result_type(request: Request, out_dtype: Any, out: Any) -> Type:
 def _sparse_result(request: Request, element: Type, out: SparseMatrix | None) -> SparseMatrix:
     if request.has_epilogue:
         raise ArgumentError("bias and activation need a dense result, but this one is sparse; pass a dense out")
-    product = _native.multiply_into_sparse(*request.native_arguments, element)
+    if request.is_tracked:
+        raise GradientError("PyTorch is differentiating or tracing an operand, which a sparse out cannot follow")
+    library = (request.a if is_sparse(request.a) else request.b)._library
+    product = library.constant(lambda: _native.multiply_into_sparse(*request.native_arguments, element))
     if out is None:
         return SparseMatrix._wrap(product, "csc" if request.a.layout == "csc" else "csr")
     result = SparseMatrix._wrap(product, out.layout)
-    if out._sparse.gpu is not None:  # Its memory must stay its own library's.
-        result = result.to(out._sparse.gpu, framework=out._library.name)
-    out._sparse.replace(result._sparse)
+    # On a GPU its memory must stay its own library's.
+    out._replace(result if product.gpu is None else result.to(product.gpu, framework=out._library.name))
     return out
 
 
+def _tracked_result(request: Request, element: Type, out: Array | None) -> Array:
+    """Made of operators alone, which PyTorch can differentiate and trace."""
+    from spmul._core.operators import not_tensors, write_result
+
+    first = [*request.arrays.values(), out][0]
+    if not is_tensor(first) or not (out is None or is_tensor(out)):
+        raise not_tensors()
+    library = library_of(first)
+    y = library.cast(composed.evaluate(request, element, library, library.gpu(first)), element)
+    return y.contiguous() if out is None else write_result(y, out)
+
+
 def _dense_result(request: Request, element: Type, out: Array | None) -> Array:
-    arrays = list(request.arrays.values())
-    has_gradient = any(map(composed.needs_gradient, arrays))
-    if has_gradient and out is not None:
-        raise GradientError("an operand requires a gradient, which a call with out cannot give; leave out out")
-    model = arrays[0] if out is None else out
+    if request.is_tracked or (is_tensor(out) and is_observed()):
+        return _tracked_result(request, element, out)
+    model = next(iter(request.arrays.values())) if out is None else out
     library = library_of(model)
     gpu = library.gpu(model)
     result = library.empty(request.shape, element, gpu) if out is None else out
-    if has_gradient or request.has_epilogue or len(request.shape) > 2:
+    if request.has_epilogue or len(request.shape) > 2:
         composed.check_memory(request, out)
-        result[...] = composed.evaluate(request, library, gpu)
+        result[...] = composed.evaluate(request, element, library, gpu)
     else:
         _native.multiply_into(*request.native_arguments, result)
     return result
@@ -84,7 +95,17 @@ def multiply(
         result = _multiply_plainly(a, b, out)
         if result is not None:
             return result
-    request = Request(a, b, alpha, beta, out if c is None else c, bias, activation, scratch)
+    request = Request(
+        a,
+        b,
+        alpha,
+        beta,
+        out if c is None else c,
+        bias,
+        activation,
+        scratch,
+        names_type=out is not None or out_dtype is not None,
+    )
     element = _result_type(request, out_dtype, out)
     if is_sparse(out) or (out is None and not request.arrays):
         return _sparse_result(request, element, out)

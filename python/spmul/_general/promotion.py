@@ -1,7 +1,6 @@
 """The types of a general product, which follow NumPy."""
 
 import enum
-import functools
 import numbers
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from spmul import _native
 from spmul._core.arrays import Type, find_library, type_of
 from spmul._core.errors import DTypeError, require_double
+from spmul._core.tracing import is_observed, is_tensor
 
 
 class Kind(enum.IntEnum):
@@ -19,9 +19,19 @@ class Kind(enum.IntEnum):
     complex = 3
 
 
+_GENERAL_TYPES = [element for element in Type if element not in (Type.float8_e4m3fn, Type.float8_e5m2)]
+
+# The rules are the library's. They are read into tables, which `torch.compile` can trace.
+_PROMOTED = {(a, b): Type(_native.promote_types(a, b)) for a in _GENERAL_TYPES for b in _GENERAL_TYPES}
+_WITH_SCALAR = {(a, b): Type(_native.promote_with_scalar(a, b)) for a in _GENERAL_TYPES for b in _GENERAL_TYPES}
+_LETTERS = {element: element.numpy.kind for element in Type}
+_KINDS = {"b": Kind.boolean, "i": Kind.integer, "u": Kind.integer, "c": Kind.complex}
+_REAL_PARTS = {Type.complex64: Type.float32, Type.complex128: Type.float64}
+
+
 def general_type(dtype: Any, name: str) -> Type:
     element = type_of(dtype, name)
-    if element in (Type.float8_e4m3fn, Type.float8_e5m2):
+    if element not in _GENERAL_TYPES:
         raise DTypeError(
             f"{name} is {element}; expected bool, an integer, or a real or complex type of 16 bits or more"
         )
@@ -29,9 +39,7 @@ def general_type(dtype: Any, name: str) -> Type:
 
 
 def kind_of(element: Type) -> Kind:
-    return {"b": Kind.boolean, "i": Kind.integer, "u": Kind.integer, "c": Kind.complex}.get(
-        element.numpy.kind, Kind.real
-    )
+    return _KINDS.get(_LETTERS[element], Kind.real)
 
 
 def widened(element: Type) -> Type:
@@ -39,29 +47,34 @@ def widened(element: Type) -> Type:
     return Type.float32 if element in (Type.float16, Type.bfloat16) else element
 
 
-@functools.cache
 def promote(a: Type, b: Type) -> Type:
-    return Type(_native.promote_types(a, b))
+    return _PROMOTED[a, b]
 
 
 def promote_with_number(element: Type, number: complex) -> Type:
     """A number counts only by its kind. The integers 0 and 1, being the defaults, leave even bool alone."""
     if isinstance(number, int):
-        return Type.int64 if element is Type.bool and number not in (0, 1) else element
-    if isinstance(number, float):
-        return element if kind_of(element) >= Kind.real else Type.float64
-    return promote(element, Type.complex64) if kind_of(element) >= Kind.real else Type.complex128
+        return _WITH_SCALAR[element, Type.bool if number in (0, 1) else Type.int64]
+    return _WITH_SCALAR[element, Type.float64 if isinstance(number, float) else Type.complex128]
+
+
+def at_least_as_wide(element: Type, result: Type) -> Type:
+    """The type in which to work out a value of `element` that will be stored as `result`."""
+    if kind_of(element) < Kind.complex:
+        result = _REAL_PARTS.get(result, result)
+    wider = promote(element, result)
+    return wider if kind_of(wider) <= kind_of(result) else element  # uint64 and int64 promote to float64.
 
 
 def require_same_kind_cast(source: Type, target: Type, name: str) -> None:
-    if kind_of(source) > kind_of(target) or (source.numpy.kind, target.numpy.kind) == ("i", "u"):
+    if kind_of(source) > kind_of(target) or (_LETTERS[source], _LETTERS[target]) == ("i", "u"):
         raise DTypeError(f"{name} is {target}, which cannot hold {source} values; expected a same-kind cast")
 
 
 def number_of(value: Any, name: str) -> complex:
     """A Python int that fits 64 bits, a float or a complex number."""
     if find_library(value) is not None:
-        if value.ndim != 0 or getattr(value, "requires_grad", False):
+        if value.ndim != 0 or (is_tensor(value) and (value.requires_grad or is_observed())):
             raise DTypeError(f"{name} is an array; expected a plain number in a general sparse product")
         value = value.item()
     elif isinstance(value, np.generic):

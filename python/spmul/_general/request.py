@@ -4,12 +4,13 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from spmul._core.activation import Activation, as_activation
 from spmul._core.arrays import Array, Type, find_library, library_of
-from spmul._core.errors import ArgumentError, DTypeError
+from spmul._core.errors import ArgumentError, DTypeError, GradientError
+from spmul._core.tracing import is_legacy_batch, is_observed, is_tensor, needs_gradient
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
-from spmul._structured.settings import Activation
 
 
 def is_sparse(operand: object) -> bool:
@@ -26,7 +27,13 @@ def element_type(operand: Any, name: str) -> Type:
 
 def _operand(given: Any, name: str) -> Any:
     if is_sparse(given) or is_foreign(given):
-        return as_sparse(given)
+        matrix = as_sparse(given)
+        if needs_gradient(matrix._entries):
+            raise GradientError(
+                f"{name} comes from a sparse tensor that requires a gradient, which a product cannot give it; "
+                "detach the tensor or use torch.no_grad()"
+            )
+        return matrix
     library_of(given, name)
     return given
 
@@ -62,6 +69,7 @@ class Request:
     bias: Any = None
     activation: Any = None
     scratch_bytes: Any = None
+    names_type: bool = False  # Whether the call has `out` or `out_dtype`.
 
     def __post_init__(self) -> None:
         if not any(is_sparse(each) or is_foreign(each) for each in (self.a, self.b)):
@@ -70,7 +78,10 @@ class Request:
         self.a, self.b = _operand(self.a, "a"), _operand(self.b, "b")
         self.shape = _result_shape(tuple(self.a.shape), tuple(self.b.shape))
         self.alpha, self.beta = number_of(self.alpha, "alpha"), number_of(self.beta, "beta")
-        self.type = promote_with_number(promote(element_type(self.a, "a"), element_type(self.b, "b")), self.alpha)
+        factors = promote(element_type(self.a, "a"), element_type(self.b, "b"))
+        self.type = promote_with_number(factors, self.alpha)
+        # Sums are as wide as the result. But bool factors count only if the caller names a type, as in NumPy.
+        self.sum_type = Type.bool if factors is Type.bool and not self.names_type else None
         self._check_c()
         self._check_bias()
         self._check_activation()
@@ -102,8 +113,7 @@ class Request:
     def _check_activation(self) -> None:
         if self.activation is None:
             return
-        if not isinstance(self.activation, Activation):
-            self.activation = Activation(self.activation)
+        self.activation = as_activation(self.activation)
         if kind_of(self.type) is Kind.complex:
             raise DTypeError(f"the product has type {self.type}; expected real numbers for {self.activation.name!r}")
         if self.activation != Activation("relu"):
@@ -116,9 +126,25 @@ class Request:
         return {name: each for name, each in operands.items() if find_library(each) is not None}
 
     @property
+    def is_tracked(self) -> bool:
+        """Whether PyTorch differentiates or traces a dense operand, and so must see each step."""
+        tensors = [each for each in (self.a, self.b, self.c, self.bias) if is_tensor(each)]
+        return bool(tensors) and (
+            is_observed() or any(needs_gradient(each) or is_legacy_batch(each) for each in tensors)
+        )
+
+    @property
     def has_epilogue(self) -> bool:
         return self.bias is not None or self.activation is not None
 
     @property
-    def native_arguments(self) -> tuple[Any, Any, complex, complex, Any, int]:
-        return native(self.a), native(self.b), self.alpha, self.beta, native(self.c), self.scratch_bytes
+    def native_arguments(self) -> tuple[Any, Any, complex, complex, Any, int, int]:
+        return (
+            native(self.a),
+            native(self.b),
+            self.alpha,
+            self.beta,
+            native(self.c),
+            self.scratch_bytes,
+            self.sum_type or 0,
+        )

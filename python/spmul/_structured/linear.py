@@ -3,33 +3,29 @@
 from typing import Any
 
 from spmul import _native
-from spmul._core.arrays import Array, find_library
-from spmul._core.errors import ArgumentError, DTypeError, GradientError
+from spmul._core.activation import Activation
+from spmul._core.arrays import Array
+from spmul._core.errors import ArgumentError, DTypeError, Error, GradientError
+from spmul._core.tracing import is_observed, is_tensor, needs_gradient
 from spmul._structured.plan import Plan
-from spmul._structured.settings import Activation, settings
+from spmul._structured.settings import settings
 from spmul._structured.weight import Sparse24
 
 
-def _weight_of(w: Sparse24) -> _native.Weight:
+def _refusal(w: object) -> Error:
     if not isinstance(w, Sparse24):
-        raise DTypeError(f"w is a {type(w).__name__}; expected a Sparse24 from spmul.compress")
-    if w._is_transposed:
-        raise ArgumentError("w is transposed, so the product would sum along its ungrouped axis; pass it as [out, in]")
+        return DTypeError(f"w is a {type(w).__name__}; expected a Sparse24 from spmul.compress")
+    return ArgumentError("w is transposed, so the product would sum along its ungrouped axis; pass it as [out, in]")
+
+
+def _weight_of(w: Sparse24) -> _native.Weight:
+    if not isinstance(w, Sparse24) or w._is_transposed:
+        raise _refusal(w)
     return w._weight
 
 
-def _linear_with_gradients(w: Sparse24, options: _native.Settings, activation: Any, out: Any, *operands: Any) -> Array:
-    from spmul._structured import autograd
-
-    def run(x: Any, bias: Any, weight_scale: Any, input_scale: Any) -> Any:
-        return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, None)
-
-    return autograd.linear(run, w, activation, out, *operands)
-
-
 def _untracked(operand: Any) -> Any:
-    library = find_library(operand)
-    return operand if library is None else library.detached(operand)
+    return operand.detach() if needs_gradient(operand) else operand
 
 
 def linear(
@@ -61,13 +57,29 @@ def linear(
         fast: permits TF32 for 1:2 weights, and fp8's short accumulator.
         kernel: asks for "narrow", "wide" or "mma" on a GPU.
     """
-    options = settings(activation, out_dtype, plan, fast, kernel)
-    weight = _weight_of(w)
-    try:
-        return _native.linear(x, weight, options, bias, weight_scale, input_scale, out)
-    except GradientError:
-        pass  # The extension has looked at every operand, which the usual call need then not do twice.
-    return _linear_with_gradients(w, options, activation, out, x, bias, weight_scale, input_scale)
+    if not isinstance(w, Sparse24) or w._is_transposed:
+        raise _refusal(w)
+    if not (is_observed() and any(map(is_tensor, (x, bias, weight_scale, input_scale, out)))):
+        options = settings(activation, out_dtype, plan, fast, kernel)
+        try:
+            return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, out)
+        except GradientError:
+            pass  # The extension has looked at every operand, which the usual call need then not do twice.
+    from spmul._structured import tensors
+
+    return tensors.multiply(
+        x,
+        w,
+        bias=bias,
+        weight_scale=weight_scale,
+        input_scale=input_scale,
+        activation=activation,
+        out_dtype=out_dtype,
+        out=out,
+        plan=plan,
+        fast=fast,
+        kernel=kernel,
+    )
 
 
 def explain(

@@ -34,3 +34,10 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan.from_json({self._json!r})"
+
+
+def text_of(plan: object) -> str:
+    """Empty for None."""
+    if plan is not None and not isinstance(plan, Plan):
+        raise DTypeError(f"plan is a {type(plan).__name__}; expected a Plan from spmul.tune or Plan.from_json")
+    return "" if plan is None else plan.to_json()

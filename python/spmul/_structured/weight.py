@@ -27,7 +27,7 @@ from spmul._structured.formats import PLAIN, Format
 from spmul._structured.formats.base import Unpacked
 from spmul._structured.formats.quantized import Quantization
 
-_PATTERNS = {"2:4": 0, "1:2": 1}
+PATTERNS = {"2:4": 0, "1:2": 1}
 _METHODS = {"strip": 0, "tile": 1}
 
 
@@ -66,7 +66,7 @@ class Sparse24(SparseOperand):
         self._buffer, self._shape, self._type = buffer, tuple(shape), type_of(dtype)
         self._pattern, self._is_transposed, self._format = pattern, is_transposed, format
         self._weight = _native.Weight(
-            buffer, self._type, self._shape, choose("pattern", pattern, _PATTERNS), format.bits, format.group_size
+            buffer, self._type, self._shape, choose("pattern", pattern, PATTERNS), format.bits, format.group_size
         )
         return self
 
@@ -139,8 +139,9 @@ class Sparse24(SparseOperand):
 
     def to_dense(self) -> Array:
         """Every value, exactly, in a new contiguous array."""
-        dense = self._weight.to_dense()
-        return library_of(dense).contiguous(dense.swapaxes(-1, -2)) if self._is_transposed else dense
+        library = library_of(self._buffer)
+        dense = library.constant(self._weight.to_dense)
+        return library.contiguous(dense.swapaxes(-1, -2)) if self._is_transposed else dense
 
     def to(self, device: Any, *, framework: str | None = None) -> Sparse24:
         """The weight on `device`, held by `framework` ("numpy", "torch" or "cupy"; by default the present one)."""
@@ -184,7 +185,7 @@ def _values_of(w: Array) -> Array:
 
 def packed_bytes(shape: Sequence[int], dtype: Any, pattern: str = "2:4", format: Format = PLAIN) -> int:
     return _native.packed_bytes(
-        type_of(dtype), shape, choose("pattern", pattern, _PATTERNS), format.bits, format.group_size
+        type_of(dtype), shape, choose("pattern", pattern, PATTERNS), format.bits, format.group_size
     )
 
 
@@ -201,26 +202,25 @@ def prune(w: Array, *, method: str = "strip", pattern: str = "2:4") -> Array:
     "strip" keeps the largest magnitudes of each group. "tile" keeps the heaviest mask of each 4x4 block whose transpose
     is 2:4 too. The pattern "1:2" is for fp32 on TF32 tensor cores. The copy is detached from autograd.
     """
-    return _native.prune(_values_of(w), choose("pattern", pattern, _PATTERNS), choose("method", method, _METHODS))
+    return _native.prune(_values_of(w), choose("pattern", pattern, PATTERNS), choose("method", method, _METHODS))
 
 
 def is_pruned(w: Array, *, pattern: str = "2:4") -> bool:
     """Whether `compress` would accept `w`."""
-    return _native.is_pruned(_values_of(w), choose("pattern", pattern, _PATTERNS))
+    return _native.is_pruned(_values_of(w), choose("pattern", pattern, PATTERNS))
 
 
-def pack(w: Array, pattern: str, *, checks: bool, format: Format = PLAIN) -> Sparse24:
-    """Without the check nothing waits for the GPU, and a group with too many nonzeros keeps its first ones."""
+def _pack(w: Array, pattern: str, format: Format) -> Sparse24:
     library = library_of(w, "w")
     values = library.readable(library.detached(w), "w")
     packed = _allocate(values, type_of(values.dtype, "the type of w"), pattern, format)
-    packed._weight.compress(values, checks)
+    packed._weight.compress(values, True)
     return packed
 
 
 def compress(w: Array, *, pattern: str = "2:4") -> Sparse24:
     """Packs a pruned weight [..., out, in] on its device. One that is not pruned raises PatternError."""
-    return pack(w, pattern, checks=True)
+    return _pack(w, pattern, PLAIN)
 
 
 def quantize(w: Array, *, bits: int = 4, group_size: int | None = 128) -> Sparse24:
@@ -230,7 +230,7 @@ def quantize(w: Array, *, bits: int = 4, group_size: int | None = 128) -> Sparse
     largest magnitude at level 7 or 127. Zeros stay zero. Products take tokens of the weight's type, and equal those
     with `to_dense()`. A weight that is not pruned raises PatternError.
     """
-    return pack(w, "2:4", checks=True, format=Quantization.checked(bits, group_size))
+    return _pack(w, "2:4", Quantization.checked(bits, group_size))
 
 
 def _coder(library: Library, gpu: Gpu) -> Library:

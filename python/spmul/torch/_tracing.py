@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from spmul._core.tracing import is_observed
+
 
 def is_tracing() -> bool:
     """Whether a compiler, a tracer or a mode such as fake tensors needs to see operators."""
@@ -15,7 +17,7 @@ def is_tracing() -> bool:
 
 
 def needs_operator(x: Tensor) -> bool:
-    return is_tracing() or type(x) is not Tensor or x.is_meta
+    return is_observed() or type(x) is not Tensor or x.is_meta
 
 
 def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
@@ -24,13 +26,12 @@ def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
         needs_operator(x)
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or torch._C._is_any_autocast_enabled()
-        or is_transformed()
         or x.is_nested
     )
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work. Neither can use these operators' gradients."""
+    """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 

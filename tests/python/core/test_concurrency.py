@@ -13,6 +13,7 @@ import torch
 
 import spmul
 from places import BF16, CUDA, CUPY, NUMPY, assert_equal, get, integers, pruned
+from spmul._core.arrays import Type, library_of
 
 _DELAY_CYCLES = 50_000_000  # long enough that work on the wrong stream would run first
 
@@ -100,6 +101,27 @@ def test_a_call_that_waits_is_refused_during_a_capture(rng):
         spmul.prune(w)
         with pytest.raises(spmul.ArgumentError, match="before the capture"):
             spmul.compress(w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", [CUDA, CUPY], ids="-".join)
+@pytest.mark.parametrize("use", ["linear", "transposed", "with_gradient"])
+def test_a_weight_may_be_dropped_while_another_stream_reads_it(rng, weights, use):
+    pytest.importorskip(weights.framework)
+    w, values = pruned(rng, 256, 512), integers(rng, 8, 512)
+    packed, x = weights.pack(w, np.float16), CUDA.put(values, np.float16).requires_grad_(use == "with_gradient")
+    library, size, side = library_of(packed._buffer), packed.nbytes, torch.cuda.Stream()
+    spmul.linear(x, packed)  # Loading the kernel would wait for the delay.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(4 * _DELAY_CYCLES)
+        y = (x @ packed.T if use == "transposed" else spmul.linear(x, packed)).detach()
+    del packed
+    reused = [library.empty((size,), Type.uint8, 0) for _ in range(64)]
+    for each in reused:
+        each[...] = 0
+    side.synchronize()
+    assert_equal(y, values @ w.T)
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -49,13 +50,20 @@ def test_pytorchs_thread_count_is_followed_and_changes_no_bit(layer):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_pytorchs_thread_count_is_followed_on_other_threads(layer):
+    for count, words in ((1, "1 thread"), (3, "3 threads")):
+        torch.set_num_threads(count)
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(spmul.explain, *layer).result().endswith(words)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_data_loader_multiplies_on_threads(layer):
     def multiply(_):
         torch.set_num_threads(2)  # A worker starts with one.
         return spmul.linear(*layer).numpy().tobytes()
 
-    expected = multiply(None)  # The parent's threads now exist, and the child will inherit only the record of them.
+    expected = multiply(None)  # This starts the parent's threads, which a child does not inherit.
     loader = torch.utils.data.DataLoader(
         range(2), num_workers=1, collate_fn=multiply, multiprocessing_context="fork", timeout=60
     )

@@ -170,3 +170,14 @@ def test_a_subpackage_is_imported_on_first_use(monkeypatch):
     monkeypatch.delitem(vars(spmul), "torch", raising=False)
     assert issubclass(spmul.torch.SparseLinear, torch.nn.Module)
     assert not hasattr(spmul, "jax")
+
+
+@pytest.mark.parametrize("make", [spmul.compress, spmul.as_sparse])
+@pytest.mark.parametrize("call", [np.asarray, np.count_nonzero, np.sum, np.mean, lambda m: np.dot(np.eye(4), m)])
+def test_numpy_does_not_take_a_sparse_object_for_one_element(make, call):
+    with pytest.raises(TypeError):
+        call(make(np.eye(4, dtype=np.float32)))
+
+
+def test_a_message_spells_out_control_characters():
+    assert str(spmul.FormatError("tensor '\x1b[2J' is missing")) == "tensor '\\x1b[2J' is missing"

@@ -139,6 +139,10 @@ def awkward_entries(rng, rows, columns):
 def awkward_matrix(rng, device, shape, dtype):
     rows, columns = awkward_entries(rng, *shape)
     values = random_dense(rng, rows.shape, dtype)
+    if dtype.kind in "iu":  # Repeats must add up within their type.
+        repeats = np.zeros(shape, dtype=np.int64)
+        np.add.at(repeats, (rows, columns), 1)
+        values = np.trunc(values / repeats[rows, columns] / 2).astype(dtype)
     dense = np.zeros(shape, dtype)
     np.add.at(dense, (rows, columns), values)
     layout, indices = rng.choice(LAYOUTS), [rows, columns]

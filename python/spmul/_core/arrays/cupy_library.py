@@ -1,5 +1,6 @@
 """CuPy's arrays."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ import numpy as np
 from spmul._core.arrays.library import Array, Description, Gpu, Library
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DTypeError, OutOfMemoryError
+from spmul._core.extras import require
+
+_awaited: set[int] = set()
 
 
 class CupyOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -19,6 +23,12 @@ class CupyOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.args
+
+
+def _wait_for_device(identity: int, device: Any) -> None:
+    _awaited.discard(identity)
+    if not cupy.cuda.get_current_stream(device.id).is_capturing():  # Waiting would end the capture.
+        device.synchronize()
 
 
 class CupyLibrary(Library):
@@ -88,6 +98,15 @@ class CupyLibrary(Library):
             event = cupy.cuda.Event(disable_timing=True)
             cupy.cuda.runtime.eventRecord(event.ptr, stream)
             cupy.cuda.get_current_stream().wait_event(event)
+
+    def record_stream(self, array: Array) -> None:
+        # CuPy's pool has no such record. So dropping the array waits for the device, as cudaFree does.
+        if id(array) not in _awaited:
+            _awaited.add(id(array))
+            weakref.finalize(array, _wait_for_device, id(array), array.device).atexit = False
+
+    def special_functions(self, purpose: str) -> Any:
+        return require("cupyx.scipy.special", purpose)
 
 
 LIBRARY = CupyLibrary()

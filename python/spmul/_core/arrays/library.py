@@ -1,10 +1,12 @@
 """What spmul asks of an array library. The extension calls these methods too."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from spmul._core.arrays.types import Type
+from spmul._core.arrays.types import Type, type_of
+
+Result = TypeVar("Result")
 
 Array: TypeAlias = Any
 """An array of NumPy, PyTorch or CuPy."""
@@ -70,6 +72,10 @@ class Library(abc.ABC):
     def from_numpy(self, array: Array, gpu: Gpu) -> Array:
         """Shares memory where it can."""
 
+    @abc.abstractmethod
+    def special_functions(self, purpose: str) -> Any:
+        """The module that has `ndtr` and `expit`."""
+
     def empty_beside(self, array: Array, shape: Sequence[int], element: int) -> Array:
         """`empty` on the device of `array`."""
         return self.empty(shape, Type(element), self.gpu(array))
@@ -79,9 +85,24 @@ class Library(abc.ABC):
         scalar[...] = value
         return scalar
 
+    def cast(self, array: Array, element: Type) -> Array:
+        """`array` itself, or a copy of another type."""
+        if type_of(array.dtype) is element and array.dtype.isnative:
+            return array
+        converted = self.empty(array.shape, element, self.gpu(array))
+        converted[...] = array
+        return converted
+
+    def require_untraced(self) -> None:  # noqa: B027
+        """Refuses a call that is no operator while a tracer runs, since its graph would leave the call out."""
+
     def detached(self, array: Array) -> Array:
-        """The same memory, with no tie to a graph of gradients."""
+        """The same memory, for a call that reads only its values. It does `require_untraced`."""
         return array
+
+    def constant(self, compute: Callable[[], Result]) -> Result:
+        """compute(), which reads only spmul's own objects, so that a tracer may take its result for a constant."""
+        return compute()
 
     def exchange_api(self, array_class: type) -> object:
         """The capsule of DLPack's C exchange API, if the extension may read arrays of this class through it."""
@@ -96,4 +117,8 @@ class Library(abc.ABC):
 
     def wait_for(self, stream: int, gpu: int) -> None:
         """Orders the current stream after the work that another has now."""
+        raise NotImplementedError
+
+    def record_stream(self, array: Array) -> None:
+        """Keeps the array's memory from reuse, once it is dropped, until the current stream has finished with it."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ import numpy as np
 from spmul._core.arrays.library import Array, Description, Gpu, Library
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DTypeError, OutOfMemoryError
+from spmul._core.extras import require
 
 _CACHE_LINE = 64
 
@@ -80,6 +81,9 @@ class NumpyLibrary(Library):
 
     def from_numpy(self, array: Array, gpu: Gpu) -> Array:
         return array
+
+    def special_functions(self, purpose: str) -> Any:
+        return require("scipy.special", purpose)
 
 
 LIBRARY = NumpyLibrary()

@@ -1,24 +1,29 @@
 """Finds the library that owns an array, and moves arrays between libraries and devices."""
 
-import functools
 import importlib
 import re
 import sys
 from typing import Any
 
 from spmul._core.arrays.library import Array, Gpu, Library
+from spmul._core.arrays.numpy_library import LIBRARY as NUMPY
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, choose
 from spmul._core.extras import require
 from spmul._core.machine import gpu_info
+from spmul._core.tracing import is_tensor
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 
 
-@functools.cache
+# NumPy's is loaded from the start, so that no fork can come in the middle of its import.
+_loaded: dict[str, Library] = {"numpy": NUMPY}
+
+
 def _load(framework: str) -> Library:
-    require(framework, f"framework={framework!r}")
-    library: Library = importlib.import_module(f"spmul._core.arrays.{framework}_library").LIBRARY
-    return library
+    if framework not in _loaded:
+        require(framework, f"framework={framework!r}")
+        _loaded[framework] = importlib.import_module(f"spmul._core.arrays.{framework}_library").LIBRARY
+    return _loaded[framework]
 
 
 def library_named(framework: str) -> Library:
@@ -27,6 +32,10 @@ def library_named(framework: str) -> Library:
 
 
 def find_library(array: object) -> Library | None:
+    if is_tensor(array):
+        from spmul._core.arrays.torch_library import LIBRARY  # torch.compile can trace this import, but not importlib.
+
+        return LIBRARY
     for framework, class_name in _ARRAY_CLASSES.items():
         if isinstance(array, getattr(sys.modules.get(framework), class_name, ())):
             return _load(framework)

@@ -1,17 +1,22 @@
 """PyTorch's tensors."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from spmul._core.arrays.library import Array, Description, Gpu, Library
+from spmul._core.arrays.library import Array, Description, Gpu, Library, Result
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError
+from spmul._core.tracing import is_legacy_batch, is_observed
 
 _DTYPES: dict[int, torch.dtype] = {element: getattr(torch, element.name) for element in Type}
+TYPES = {dtype: Type(element) for element, dtype in _DTYPES.items()}
 
 # NumPy and PyTorch cannot hand these to each other, so they cross as integers of their size.
 _CARRIERS = {Type.bfloat16: Type.int16, Type.float8_e4m3fn: Type.int8, Type.float8_e5m2: Type.int8}
@@ -37,6 +42,36 @@ def _require_plain(tensor: torch.Tensor, name: str) -> None:
         raise GradientError(
             f"{name} requires a gradient, which this call cannot give it; detach it or use torch.no_grad()"
         )
+    if is_legacy_batch(tensor):
+        raise GradientError(f"{name} is a batch of derivatives, which this call cannot take")
+
+
+def _is_recording() -> bool:
+    """Whether `jit.trace` or `make_fx` is at work. The latter is behind `torch.export` and `linearize`."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(torch._C._is_tracing() or (tracer is not None and tracer.get_proxy_mode() is not None))
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """The same memory, in a way that every tracer takes."""
+    if isinstance(array, torch.Tensor):
+        return array
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
+    if torch.compiler.is_dynamo_compiling():
+        return torch.from_numpy(array)
+    with _outside_jit_trace():  # It would warn that the tensor is a constant.
+        return LIBRARY.from_numpy(array, None)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _outside_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def _address(tensor: torch.Tensor) -> int:
@@ -113,12 +148,36 @@ class TorchLibrary(Library):
         carried = torch.from_numpy(source.view(_CARRIERS.get(element, element).numpy))
         return carried.view(_DTYPES[element]).to(self.device(gpu))
 
+    def special_functions(self, purpose: str) -> Any:
+        return torch.special
+
+    def cast(self, array: Array, element: Type) -> Array:
+        return array.to(_DTYPES[element])
+
+    def require_untraced(self) -> None:
+        if is_observed() and _is_recording():
+            raise GradientError(
+                "PyTorch is tracing, and cannot record how this call reads its tensor; "
+                "call prune, compress, quantize and as_sparse before the trace"
+            )
+
     def detached(self, array: Array) -> Array:
+        self.require_untraced()
         return array.detach() if array.requires_grad else array
 
-    def exchange_api(self, array_class: type) -> object:
+    def constant(self, compute: Callable[[], Result]) -> Result:
+        if torch.compiler.is_dynamo_compiling() or not is_observed():
+            return compute()
+        with _outside_jit_trace(), _disable_current_modes(), torch._C._DisableFuncTorch():
+            made = compute()
+        return made.clone() if isinstance(made, torch.Tensor) else made  # The graph may write to it.
+
+    def exchange_api(self, array_class: Any) -> object:
         # A subclass may hold no memory, or give it another meaning.
-        is_plain = array_class in (torch.Tensor, torch.nn.Parameter)
+        is_plain = array_class is torch.Tensor or (
+            array_class.__torch_function__ is torch._C._disabled_torch_function_impl
+            and array_class.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        )
         return getattr(array_class, "__dlpack_c_exchange_api__", None) if is_plain else None
 
     def current_gpu(self) -> int:
@@ -135,6 +194,9 @@ class TorchLibrary(Library):
     def wait_for(self, stream: int, gpu: int) -> None:
         other = torch.cuda.ExternalStream(stream, gpu) if stream else torch.cuda.default_stream(gpu)
         torch.cuda.current_stream(gpu).wait_stream(other)
+
+    def record_stream(self, array: Array) -> None:
+        array.record_stream(torch.cuda.current_stream(array.device))
 
 
 LIBRARY = TorchLibrary()

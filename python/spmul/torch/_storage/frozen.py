@@ -57,7 +57,7 @@ class Frozen(Storage):
             packed, values = _ops.pack(self._expand(held).to(x.dtype)), x.dtype
         rows, cols = self.shape
         return _ops.linear(
-            x, packed, rows, cols, values, bias, held["weight_scale"], False, format.bits, format.group_size
+            x, packed, rows, cols, values, bias, held["weight_scale"], format.bits, format.group_size
         )
 
 

@@ -1,0 +1,41 @@
+"""Whether PyTorch is watching a call. The extension reads and writes memory directly, which PyTorch cannot see."""
+
+import sys
+
+
+def is_observed() -> bool:
+    """Whether a compiler, a tracer, a dispatch mode, `torch.func` or forward-mode differentiation is at work.
+
+    Each of them needs a product on tensors to go through an operator. Every eager call asks, so this is kept short.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    try:
+        state = torch._C
+        return (  # type: ignore[no-any-return]
+            torch.compiler.is_dynamo_compiling()
+            or state._len_torch_dispatch_stack() > 0
+            or state._are_functorch_transforms_active()
+            or state._is_tracing()
+            or torch.autograd.forward_ad._current_level >= 0
+            # A tracer that runs before dispatch has a stack of its own, and always comes with a function mode.
+            or (state._is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+        )
+    except AttributeError:
+        if getattr(torch.__spec__, "_initializing", False):  # Another thread is still importing PyTorch.
+            return False
+        raise
+
+
+def is_tensor(operand: object) -> bool:
+    return isinstance(operand, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def needs_gradient(operand: object) -> bool:
+    return bool(getattr(operand, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
+
+
+def is_legacy_batch(tensor: object) -> bool:
+    """Whether it is a batch of derivatives from `torch.autograd`'s own vmap, which has no memory to read."""
+    return bool(sys.modules["torch"]._C._functorch.is_legacy_batchedtensor(tensor))
