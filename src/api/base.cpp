@@ -1,8 +1,8 @@
 // The C functions of base.h that describe the library and the machine.
 #include "api/boundary.hpp"
 #include "core/log.hpp"
+#include "cpu/instruction_set.hpp"
 #include "cpu/parallel.hpp"
-#include "cpu/structured/backend.hpp"
 
 using namespace spmul;
 using namespace spmul::api;
@@ -14,7 +14,7 @@ spmul_status spmul_get_build_info(spmul_build_info* info) {
     BuildInfo found{};
     cuda::describe_build(found);
     found.cpu_threads = cpu::thread_count();
-    found.cpu_kernels = cpu::instruction_set_name();
+    found.cpu_kernels = name_of(cpu::instruction_set());
     write_info(info, found);
   });
 }

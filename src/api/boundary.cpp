@@ -13,7 +13,7 @@ namespace {
 /// Not a std::string: running out of memory must be reportable too.
 thread_local std::array<char, 1024> last_error{};
 
-spmul_status record(const char* function, Status status, const char* message) noexcept {
+spmul_status report(const char* function, Status status, const char* message) noexcept {
   std::snprintf(last_error.data(), last_error.size(), "%s", message);
   try {
     logging::write(LogLevel::error, function, ": ", message);
@@ -28,18 +28,18 @@ spmul_status report_current_exception(const char* function) noexcept {
   try {
     throw;
   } catch (const Error& error) {
-    return record(function, error.status(), error.what());
+    return report(function, error.status(), error.what());
   } catch (const std::bad_alloc&) {
-    return record(function, Status::memory, "out of host memory");
+    return report(function, Status::memory, "out of host memory");
   } catch (const std::exception& error) {
-    return record(function, Status::internal, error.what());
+    return report(function, Status::internal, error.what());
   } catch (...) {
-    return record(function, Status::internal, "an unknown exception");
+    return report(function, Status::internal, "an unknown exception");
   }
 }
 
 void check_struct_size(const void* options, std::size_t given, std::size_t known, const char* name) {
-  constexpr std::size_t largest_plausible = 4096;
+  constexpr std::size_t largest_plausible = 4096;  // Anything larger was never set, and must not be read.
   require(given >= known && given <= largest_plausible, name, ".struct_size is ", given, "; expected ", known);
   const std::span later_fields(static_cast<const char*>(options) + known, given - known);
   require(std::ranges::all_of(later_fields, [](char byte) { return byte == 0; }), name,

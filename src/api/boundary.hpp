@@ -9,7 +9,7 @@
 
 namespace spmul::api {
 
-/// Records the exception being handled as this thread's last error.
+/// Keeps the exception being handled as this thread's last error.
 spmul_status report_current_exception(const char* function) noexcept;
 
 /// The body of every C function.

@@ -9,19 +9,6 @@
 namespace spmul::api {
 namespace {
 
-/// Wide enough for any product of a size and a stride.
-using Wide = __int128;
-
-constexpr std::int64_t largest_extent = std::int64_t{1} << 56;
-
-Shape check_shape(std::int64_t batches, std::int64_t rows, std::int64_t cols, const char* name) {
-  const Shape shape{batches == 0 ? 1 : batches, rows, cols};
-  require(std::min({batches, rows, cols}) >= 0 && std::max({batches, rows, cols}) <= largest_dimension, name, " is ",
-          shape, "; expected sizes from 0 to ", largest_dimension);
-  require(Wide{shape.batches} * rows * cols <= largest_extent, name, " is ", shape, "; expected at most 2^56 elements");
-  return shape;
-}
-
 struct Axis {
   std::int64_t stride, size;
   auto operator<=>(const Axis&) const = default;
@@ -66,28 +53,20 @@ bool interleave(const DenseOperand& a, const DenseOperand& b) {
 
 bool ranges_meet(const Footprint& a, const Footprint& b) { return a.begin < b.end && b.begin < a.end; }
 
-/// The columns that share a scale, or 0 for a weight that is not quantized. The shape has been checked.
-int check_quantization(const spmul_packed& w, const char* name) {
-  require(w.bits == 0 || w.bits == 4 || w.bits == 8, name, ".bits is ", w.bits, "; expected 0, 4 or 8");
-  if (w.bits == 0) {
-    require(w.group_size == 0, name, ".group_size is ", w.group_size, ", but its bits are 0; expected 4 or 8 bits");
-    return 0;
-  }
-  if (const auto type = static_cast<Type>(w.type); type != Type::fp16 && type != Type::bf16) {
-    fail(Status::type, name, " has type ", type, "; expected fp16 or bf16 for ", w.bits, "-bit levels");
-  }
-  require(w.group_size == 32 || w.group_size == 64 || (w.group_size >= 0 && w.group_size % RecordLayout::cols == 0),
-          name, ".group_size is ", w.group_size, "; expected 32, 64, a multiple of 128, or 0 for one scale a row");
-  if (w.group_size != 0) return w.group_size;
-  return static_cast<int>(round_up(std::max<std::int64_t>(w.cols, 1), RecordLayout::cols));
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   out << '[';
   if (shape.batches != 1) out << shape.batches << ", ";
   return out << shape.rows << ", " << shape.cols << ']';
+}
+
+Shape check_shape(std::int64_t batches, std::int64_t rows, std::int64_t cols, const char* name) {
+  const Shape shape{batches == 0 ? 1 : batches, rows, cols};
+  require(std::min({batches, rows, cols}) >= 0 && std::max({batches, rows, cols}) <= largest_dimension, name, " is ",
+          shape, "; expected sizes from 0 to ", largest_dimension);
+  require(Wide{shape.batches} * rows * cols <= largest_extent, name, " is ", shape, "; expected at most 2^56 elements");
+  return shape;
 }
 
 void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name) {
@@ -102,18 +81,6 @@ Device check_device(Device device, const char* name) {
   if (device.kind == SPMUL_CPU) return host;
   require(device.kind == SPMUL_CUDA, name, " has device kind ", device.kind, "; expected SPMUL_CPU or SPMUL_CUDA");
   return gpu(cuda::resolve_device(device.index));
-}
-
-Pattern check_pattern(spmul_pattern pattern, Type type, const char* name) {
-  if (!is_weight_type(type)) {
-    fail(Status::type, name, " has type ", type, "; expected fp16, bf16, fp32, int8, fp8_e4m3 or fp8_e5m2");
-  }
-  require(pattern == SPMUL_PATTERN_2_4 || pattern == SPMUL_PATTERN_1_2, "pattern is ", pattern,
-          "; expected SPMUL_PATTERN_2_4 or SPMUL_PATTERN_1_2");
-  if (pattern == SPMUL_PATTERN_1_2 && type != Type::fp32) {
-    fail(Status::type, name, " has type ", type, ", but the 1:2 pattern is for fp32 alone; use 2:4");
-  }
-  return static_cast<Pattern>(pattern);
 }
 
 DenseOperand check_input(const spmul_dense* matrix, const char* name) {
@@ -150,37 +117,6 @@ DenseOperand check_output(const spmul_dense* matrix, const char* name) {
   require(view.is_empty() || has_distinct_elements(view), name, " is ", shape_of(view), " with strides (",
           view.batch_stride, ", ", view.row_stride, ", ", view.col_stride,
           "); the elements of an output must not overlap one another");
-  return operand;
-}
-
-PackedView check_packed_layout(const spmul_packed* weight, const char* name) {
-  const spmul_packed& w = required(weight, name);
-  const auto type = static_cast<Type>(w.type);
-  const Pattern pattern = check_pattern(w.pattern, type, name);
-  const auto [batches, rows, cols] = check_shape(w.batches, w.rows, w.cols, name);
-  PackedView view{{type, pattern, rows, cols, w.bits, check_quantization(w, name)}, nullptr, batches};
-  if (batches > 1) {
-    view.batch_bytes = w.batch_bytes == 0 ? view.bytes() : w.batch_bytes;
-    require(view.batch_bytes >= view.bytes() && view.batch_bytes % 16 == 0, name, ".batch_bytes is ", w.batch_bytes,
-            "; expected 0, or a multiple of 16 that is at least ", view.bytes());
-    require(Wide{view.batch_bytes} * batches <= largest_extent, name, " spans more than 2^56 bytes");
-  }
-  return view;
-}
-
-std::int64_t packed_extent(const PackedView& view) { return (view.batches - 1) * view.batch_bytes + view.bytes(); }
-
-PackedOperand check_packed(const spmul_packed* weight, const char* name) {
-  const PackedView layout = check_packed_layout(weight, name);
-  PackedOperand operand{{name, check_device(weight->device, name)}, layout};
-  if (layout.bytes() == 0) {
-    operand.view.batch_bytes = 0;
-    return operand;
-  }
-  check_buffer(weight->data, weight->bytes, packed_extent(layout), 16, name);
-  operand.view.data = static_cast<std::byte*>(weight->data);
-  operand.begin = reinterpret_cast<std::uintptr_t>(weight->data);
-  operand.end = operand.begin + packed_extent(layout);
   return operand;
 }
 

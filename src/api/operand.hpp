@@ -2,13 +2,16 @@
 #pragma once
 
 #include "core/error.hpp"
-#include "core/structured/formats/two_four.hpp"
 #include "core/view.hpp"
 
 namespace spmul::api {
 
-/// No dimension may exceed this, so that kernels can count rows, columns and batches in 32 bits. Offsets are 64-bit.
+/// Kernels count rows, columns and batches in 32 bits, and may count up to a cluster of tiles past the end.
 inline constexpr std::int64_t largest_dimension = (std::int64_t{1} << 31) - 1024;
+/// No machine addresses more bytes, and sums of such offsets cannot overflow 64 bits.
+inline constexpr std::int64_t largest_extent = std::int64_t{1} << 56;
+/// Holds any product of a size and a stride.
+using Wide = __int128;
 
 /// The memory that a named argument touches.
 struct Footprint {
@@ -19,10 +22,6 @@ struct Footprint {
 
 struct DenseOperand : Footprint {
   View view;
-};
-
-struct PackedOperand : Footprint {
-  PackedView view;
 };
 
 /// Prints as [rows, cols] or [batches, rows, cols].
@@ -38,18 +37,13 @@ Shape shape_of(const AnyView& view) {
   return {view.batches, view.rows, view.cols};
 }
 
+Shape check_shape(std::int64_t batches, std::int64_t rows, std::int64_t cols, const char* name);
 void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name);
 Device check_device(Device device, const char* name);
-Pattern check_pattern(spmul_pattern pattern, Type type, const char* name);
 
 DenseOperand check_input(const spmul_dense* matrix, const char* name);
 /// Also refuses strides that give two elements one address.
 DenseOperand check_output(const spmul_dense* matrix, const char* name);
-
-/// The shape and type alone: the view has no data.
-PackedView check_packed_layout(const spmul_packed* weight, const char* name);
-std::int64_t packed_extent(const PackedView& view);
-PackedOperand check_packed(const spmul_packed* weight, const char* name);
 
 void require_same_device(const Footprint& a, const Footprint& b);
 void require_disjoint(const Footprint& output, const Footprint& input);

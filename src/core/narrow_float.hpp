@@ -31,6 +31,7 @@ struct NarrowFloat {
   /// Rounds to nearest even. 16-bit types overflow to infinity; 8-bit ones saturate.
   SPMUL_HOST_DEVICE explicit NarrowFloat(float value) : bits(encode(value)) {}
 
+  /// The constants here and in encode are fp32's: 23 bits of fraction, and an exponent bias of 127.
   SPMUL_HOST_DEVICE explicit operator float() const {
     if constexpr (ExponentBits == 8) return bit_cast<float>(std::uint32_t{bits} << 16);
 #ifdef __CUDA_ARCH__

@@ -1,7 +1,10 @@
-// A dense operand after the front door has checked it.
+// Operands as back ends see them, once src/api has checked them.
 #pragma once
 
+#include <cstddef>
+
 #include "core/element.hpp"
+#include "spmul/structured.hpp"
 
 namespace spmul {
 
@@ -45,6 +48,17 @@ struct View {
   [[nodiscard]] SPMUL_HOST_DEVICE View transposed() const {
     return {data, type, batches, cols, rows, batch_stride, col_stride, row_stride};
   }
+};
+
+/// A packed 2:4 weight. Its format (structured/formats/format.hpp) says what the bytes mean.
+struct PackedView {
+  Type type{};
+  Pattern pattern{};
+  std::int64_t rows = 0, cols = 0;
+  int bits = 0;        ///< The width of a quantized level, or 0.
+  int scale_cols = 0;  ///< How many columns share a scale, or 0.
+  std::byte* data = nullptr;
+  std::int64_t batches = 1, batch_bytes = 0;  ///< A single weight has batch_bytes 0.
 };
 
 }  // namespace spmul

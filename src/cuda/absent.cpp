@@ -1,7 +1,5 @@
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/general/backend.hpp"
-#include "cuda/structured/quantize_rows.hpp"
 
 namespace spmul::cuda {
 namespace {
@@ -16,7 +14,6 @@ namespace {
 
 const StructuredBackend& structured_backend() { fail_without_cuda(); }
 const general::Backend& general_backend() { fail_without_cuda(); }
-void quantize_rows(Queue /*queue*/, const RowQuantization& /*call*/) { fail_without_cuda(); }
 int resolve_device(int /*index*/) { fail_without_cuda(); }
 const Card& card(int /*index*/) { fail_without_cuda(); }
 void describe_build(BuildInfo& info) { info.cuda_architectures = ""; }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cpu/general/backend.hpp"
-#include "cuda/general/backend.hpp"
+#include "cuda/backend.hpp"
 
 using namespace spmul;
 using namespace spmul::general;

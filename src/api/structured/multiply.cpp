@@ -1,9 +1,6 @@
 // The C functions that run, explain and tune a 2:4 product.
-#include "api/boundary.hpp"
-#include "api/operand.hpp"
-#include "api/structured/dispatch.hpp"
+#include "api/structured/checks.hpp"
 #include "api/structured/plan.hpp"
-#include "api/structured/product_check.hpp"
 #include "core/log.hpp"
 
 using namespace spmul;
@@ -54,7 +51,7 @@ spmul_status spmul_list_plans(const spmul_dense* x, const spmul_packed* weight, 
                                             ? std::vector<Config>(1)
                                             : structured_backend(queue.device).configs(queue, product, request.kernel);
     found = configs.size();
-    for (size_t i = 0; i < std::min(capacity, found); ++i) plans[i] = PlanRecord::of(configs[i], queue.device).plan();
+    for (size_t i = 0; i < std::min(capacity, found); ++i) plans[i] = PlanFields::of(configs[i], queue.device).plan();
   });
 }
 
@@ -65,7 +62,7 @@ spmul_status spmul_tune(const spmul_dense* x, const spmul_packed* weight, const 
     const auto [queue, product, request] = check_product(Side::right, weight, x, d, options);
     const TunedConfig tuned =
         product.out.is_empty() ? TunedConfig{} : structured_backend(queue.device).tune(queue, product, request.kernel);
-    plan = PlanRecord::of(tuned.config, queue.device).plan();
+    plan = PlanFields::of(tuned.config, queue.device).plan();
     if (timing != nullptr) *timing = tuned.microseconds;
   });
 }

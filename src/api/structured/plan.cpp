@@ -12,9 +12,9 @@
 namespace spmul::api {
 namespace {
 
-static_assert(sizeof(PlanRecord) <= sizeof(spmul_plan) && std::is_trivially_copyable_v<PlanRecord>);
+static_assert(sizeof(PlanFields) <= sizeof(spmul_plan) && std::is_trivially_copyable_v<PlanFields>);
 
-/// FNV-1a, cut to 31 bits.
+/// The FNV-1a hash, with its standard offset and prime. 31 bits of it are kept, so that it is a positive int32.
 std::int32_t hash_of(std::string_view name) {
   std::uint32_t hash = 2166136261;
   for (const unsigned char letter : name) hash = (hash ^ letter) * 16777619;
@@ -23,18 +23,18 @@ std::int32_t hash_of(std::string_view name) {
 
 /// Calls visit(key, field) for each field but the release.
 template <class Visit>
-void for_each_setting(PlanRecord& record, Visit visit) {
-  auto family = static_cast<std::int32_t>(record.config.family);
-  visit("card_name_hash", record.card_name_hash);
-  visit("multiprocessors", record.multiprocessors);
+void for_each_setting(PlanFields& fields, Visit visit) {
+  auto family = static_cast<std::int32_t>(fields.config.family);
+  visit("card_name_hash", fields.card_name_hash);
+  visit("multiprocessors", fields.multiprocessors);
   visit("family", family);
-  visit("tile_features", record.config.tile_features);
-  visit("tile_tokens", record.config.tile_tokens);
-  visit("split", record.config.split);
-  visit("stages", record.config.stages);
-  visit("cluster_features", record.config.cluster_features);
-  visit("cluster_tokens", record.config.cluster_tokens);
-  record.config.family = static_cast<Family>(family);
+  visit("tile_features", fields.config.tile_features);
+  visit("tile_tokens", fields.config.tile_tokens);
+  visit("split", fields.config.split);
+  visit("stages", fields.config.stages);
+  visit("cluster_features", fields.config.cluster_features);
+  visit("cluster_tokens", fields.config.cluster_tokens);
+  fields.config.family = static_cast<Family>(family);
 }
 
 /// Reads a JSON object whose values are all integers, which is what a plan is in every release.
@@ -106,26 +106,26 @@ std::string release_name(std::int32_t release) {
 
 }  // namespace
 
-PlanRecord PlanRecord::of(const Config& config, Device device) {
+PlanFields PlanFields::of(const Config& config, Device device) {
   if (device.kind == SPMUL_CPU) return {spmul_version(), 0, 0, config};
   const cuda::Card& card = cuda::card(device.index);
   return {spmul_version(), hash_of(card.name), card.multiprocessors, config};
 }
 
-PlanRecord PlanRecord::from(const spmul_plan& plan) {
-  PlanRecord record;
-  std::memcpy(static_cast<void*>(&record), &plan, sizeof(record));
-  return record;
+PlanFields PlanFields::from(const spmul_plan& plan) {
+  PlanFields fields;
+  std::memcpy(static_cast<void*>(&fields), &plan, sizeof(fields));
+  return fields;
 }
 
-spmul_plan PlanRecord::plan() const {
+spmul_plan PlanFields::plan() const {
   spmul_plan plan{};
   std::memcpy(&plan, this, sizeof(*this));
   return plan;
 }
 
-std::string PlanRecord::mismatch(Device device) const {
-  const PlanRecord here = of(config, device);
+std::string PlanFields::mismatch(Device device) const {
+  const PlanFields here = of(config, device);
   if (release != here.release) {
     return concat("the plan was made by spmul ", release_name(release), ", but this is ", release_name(here.release));
   }
@@ -142,16 +142,16 @@ using namespace spmul::api;
 
 spmul_status spmul_check_plan(const spmul_plan* plan, spmul_device device) {
   return guarded(__func__, [&] {
-    const std::string mismatch = PlanRecord::from(required(plan, "plan")).mismatch(check_device(device, "device"));
+    const std::string mismatch = PlanFields::from(required(plan, "plan")).mismatch(check_device(device, "device"));
     require(mismatch.empty(), mismatch);
   });
 }
 
 spmul_status spmul_plan_to_json(const spmul_plan* plan, char json[SPMUL_PLAN_JSON_BYTES]) {
   return guarded(__func__, [&] {
-    PlanRecord record = PlanRecord::from(required(plan, "plan"));
-    std::string text = concat("{\"spmul_release\": ", record.release);
-    for_each_setting(record, [&](const char* key, std::int32_t value) { text += concat(", \"", key, "\": ", value); });
+    PlanFields fields = PlanFields::from(required(plan, "plan"));
+    std::string text = concat("{\"spmul_release\": ", fields.release);
+    for_each_setting(fields, [&](const char* key, std::int32_t value) { text += concat(", \"", key, "\": ", value); });
     write_text(text + "}", json, SPMUL_PLAN_JSON_BYTES);
   });
 }
@@ -159,12 +159,12 @@ spmul_status spmul_plan_to_json(const spmul_plan* plan, char json[SPMUL_PLAN_JSO
 spmul_status spmul_plan_from_json(const char* json, spmul_plan* plan) {
   return guarded(__func__, [&] {
     const FlatJson object(&required(json, "json"));
-    PlanRecord record;
-    record.release = object.field("spmul_release");
+    PlanFields fields;
+    fields.release = object.field("spmul_release");
     // Another release may have other settings. Its plan opens all the same, and falls back to the default when used.
-    if (record.release == spmul_version()) {
-      for_each_setting(record, [&](const char* key, std::int32_t& value) { value = object.field(key); });
+    if (fields.release == spmul_version()) {
+      for_each_setting(fields, [&](const char* key, std::int32_t& value) { value = object.field(key); });
     }
-    required(plan, "plan") = record.plan();
+    required(plan, "plan") = fields.plan();
   });
 }

@@ -1,10 +1,8 @@
-#include "api/structured/product_check.hpp"
-
+// The checks of a 2:4 multiply's arguments.
 #include <cstdlib>
 #include <string_view>
 
-#include "api/boundary.hpp"
-#include "api/operand.hpp"
+#include "api/structured/checks.hpp"
 #include "api/structured/plan.hpp"
 #include "core/log.hpp"
 
@@ -28,6 +26,14 @@ void check_types(Type weight, const DenseOperand& input, Type out) {
   } else {
     expect(out == weight || out == Type::fp32, weight, " or fp32");
   }
+}
+
+/// An int8 product sums in int32, which holds 131,071 products of -128 and -128. A group of four columns makes two.
+void check_sums_fit(const PackedView& weight) {
+  constexpr std::int64_t most_cols = INT32_MAX / (128 * 128) / 2 * 4;
+  require(weight.type != Type::int8 || weight.cols <= most_cols, "the int8 weight has ", weight.cols,
+          " columns, so its sums could overflow int32; expected at most ", most_cols,
+          ". Multiply it in slices of columns and add them in a wider type, or use bf16");
 }
 
 void check_shapes(Side side, const PackedView& weight, const DenseOperand& input, const View& out) {
@@ -119,9 +125,9 @@ Request check_request(const spmul_multiply_options& options, Device device) {
   request.kernel =
       options.kernel == SPMUL_KERNEL_AUTO ? kernel_from_environment() : static_cast<Kernel>(options.kernel);
   if (options.plan != nullptr) {
-    const PlanRecord record = PlanRecord::from(*options.plan);
-    if (const std::string mismatch = record.mismatch(device); mismatch.empty()) {
-      request.config = record.config;
+    const PlanFields fields = PlanFields::from(*options.plan);
+    if (const std::string mismatch = fields.mismatch(device); mismatch.empty()) {
+      request.config = fields.config;
     } else {
       logging::write(LogLevel::warning, mismatch, "; using the default kernel");
     }
@@ -141,6 +147,7 @@ ProductCall check_product(Side side, const spmul_packed* weight, const spmul_den
   require_same_device(out, w);
   check_types(w.view.type, x, out.view.type);
   check_shapes(side, w.view, x, out.view);
+  check_sums_fit(w.view);
   require_disjoint(out, x);
   require_disjoint(out, w);
 

@@ -1,12 +1,7 @@
 // The C functions that convert rows to an 8-bit type, and a quantized weight to and from its levels.
 #include "spmul/quantize.h"
 
-#include "api/boundary.hpp"
-#include "api/operand.hpp"
-#include "cpu/structured/formats/quantized.hpp"
-#include "cpu/structured/formats/two_four.hpp"
-#include "cpu/structured/quantize_rows.hpp"
-#include "cuda/structured/quantize_rows.hpp"
+#include "api/structured/checks.hpp"
 
 using namespace spmul;
 using namespace spmul::api;
@@ -21,10 +16,10 @@ void require_shape(const DenseOperand& operand, Shape expected) {
   require(shape_of(operand.view) == expected, operand.name, " is ", shape_of(operand.view), "; expected ", expected);
 }
 
-PackedView check_levels(const spmul_packed* packed, const DenseOperand& levels, const DenseOperand& scales) {
+Quantized check_levels(const spmul_packed* packed, const DenseOperand& levels, const DenseOperand& scales) {
   const PackedOperand weight = check_packed(packed, "packed");
   const PackedView& view = weight.view;
-  require(view.is_quantized(), "packed.bits is 0; expected 4 or 8");
+  require(view.bits != 0, "packed.bits is 0; expected 4 or 8");
   if (weight.device.kind != SPMUL_CPU) fail(Status::device, "packed is on ", weight.device, "; expected the host");
   require_type(levels, levels.view.type == Type::int8, "int8");
   require_type(scales, scales.view.type == view.type, "the weight's");
@@ -34,7 +29,7 @@ PackedView check_levels(const spmul_packed* packed, const DenseOperand& levels, 
     require_same_device(*part, weight);
     require_disjoint(weight, *part);
   }
-  return view;
+  return {view};
 }
 
 }  // namespace
@@ -57,26 +52,17 @@ spmul_status spmul_quantize_rows(const spmul_dense* x, const spmul_dense* quanti
     require_disjoint(factors, input);
     require_disjoint(factors, values);
     if (input.view.rows == 0) return;
-
-    const RowQuantization call{input.view, values.view, factors.view};
-    if (input.device.kind == SPMUL_CUDA) {
-      cuda::quantize_rows({input.device, stream}, call);
-    } else {
-      cpu::quantize_rows(call);
-    }
+    structured_backend(input.device).quantize_rows({input.device, stream}, {input.view, values.view, factors.view});
   });
 }
 
 spmul_status spmul_from_levels(const spmul_dense* levels, const spmul_dense* scales, const spmul_packed* packed) {
   return guarded(__func__, [&] {
     const DenseOperand steps = check_input(levels, "levels"), factors = check_input(scales, "scales");
-    const PackedView weight = check_levels(packed, steps, factors);
+    const Quantized weight = check_levels(packed, steps, factors);
     require(weight.bits == 8 || cpu::fit_four_bits(steps.view), "a level does not fit 4 bits; expected -8 to 7");
-    if (const std::int64_t first = cpu::first_bad_group(steps.view, weight.pattern); first != no_bad_group) {
-      fail(Status::pattern, "levels is not 2:4: the group at ",
-           weight.batches > 1 ? concat("batch ", first / weight.cols / weight.rows, ", ") : "", "row ",
-           first / weight.cols % weight.rows, ", column ", first % weight.cols, " has more than 2 of 4 values nonzero");
-    }
+    const std::int64_t first = cpu::first_bad_group(steps.view, weight.pattern);
+    if (first != no_bad_group) fail_at_group("levels", weight, first, nullptr);
     cpu::from_levels(steps.view, factors.view, weight);
   });
 }
@@ -84,7 +70,7 @@ spmul_status spmul_from_levels(const spmul_dense* levels, const spmul_dense* sca
 spmul_status spmul_to_levels(const spmul_packed* packed, const spmul_dense* levels, const spmul_dense* scales) {
   return guarded(__func__, [&] {
     const DenseOperand steps = check_output(levels, "levels"), factors = check_output(scales, "scales");
-    const PackedView weight = check_levels(packed, steps, factors);
+    const Quantized weight = check_levels(packed, steps, factors);
     require_disjoint(factors, steps);
     cpu::to_levels(weight, steps.view, factors.view);
   });

@@ -1,12 +1,36 @@
 // The C functions that prune, check, compress and expand 2:4 weights.
-#include "api/boundary.hpp"
-#include "api/operand.hpp"
-#include "api/structured/dispatch.hpp"
+#include "api/structured/checks.hpp"
 
-using namespace spmul;
-using namespace spmul::api;
-
+namespace spmul::api {
 namespace {
+
+Pattern check_pattern(spmul_pattern pattern, Type type, const char* name) {
+  if (!is_weight_type(type)) {
+    fail(Status::type, name, " has type ", type, "; expected fp16, bf16, fp32, int8, fp8_e4m3 or fp8_e5m2");
+  }
+  require(pattern == SPMUL_PATTERN_2_4 || pattern == SPMUL_PATTERN_1_2, "pattern is ", pattern,
+          "; expected SPMUL_PATTERN_2_4 or SPMUL_PATTERN_1_2");
+  if (pattern == SPMUL_PATTERN_1_2 && type != Type::fp32) {
+    fail(Status::type, name, " has type ", type, ", but the 1:2 pattern is for fp32 alone; use 2:4");
+  }
+  return static_cast<Pattern>(pattern);
+}
+
+/// Returns how many columns share a scale, or 0 for a weight that is not quantized. The shape has been checked.
+int check_quantization(const spmul_packed& w, const char* name) {
+  require(w.bits == 0 || w.bits == 4 || w.bits == 8, name, ".bits is ", w.bits, "; expected 0, 4 or 8");
+  if (w.bits == 0) {
+    require(w.group_size == 0, name, ".group_size is ", w.group_size, ", but its bits are 0; expected 4 or 8 bits");
+    return 0;
+  }
+  if (const auto type = static_cast<Type>(w.type); type != Type::fp16 && type != Type::bf16) {
+    fail(Status::type, name, " has type ", type, "; expected fp16 or bf16 for ", w.bits, "-bit levels");
+  }
+  require(w.group_size == 32 || w.group_size == 64 || (w.group_size >= 0 && w.group_size % Superblock::cols == 0), name,
+          ".group_size is ", w.group_size, "; expected 32, 64, a multiple of 128, or 0 for one scale a row");
+  if (w.group_size != 0) return w.group_size;
+  return static_cast<int>(round_up(std::max<std::int64_t>(w.cols, 1), Superblock::cols));
+}
 
 /// A dense weight with the options of a prune or a check.
 struct Inspection {
@@ -45,15 +69,52 @@ void check_status(spmul_pattern_status status) {
           "status points at misaligned memory");
 }
 
-[[noreturn]] void fail_at_group(const PackedView& packed, std::int64_t first, spmul_position* bad_group) {
-  const Position at{first / packed.cols / packed.rows, first / packed.cols % packed.rows, first % packed.cols};
-  if (bad_group != nullptr) *bad_group = at;
-  fail(Status::pattern, "weight is not ", packed.pattern, ": the group at ",
-       packed.batches > 1 ? concat("batch ", at.batch, ", ") : "", "row ", at.row, ", column ", at.column,
-       " has more than ", packed.group_size() / 2, " of ", packed.group_size(), " values nonzero; prune it first");
+}  // namespace
+
+PackedView check_packed_layout(const spmul_packed* weight, const char* name) {
+  const spmul_packed& w = required(weight, name);
+  const auto type = static_cast<Type>(w.type);
+  const Pattern pattern = check_pattern(w.pattern, type, name);
+  const auto [batches, rows, cols] = check_shape(w.batches, w.rows, w.cols, name);
+  PackedView view{type, pattern, rows, cols, w.bits, check_quantization(w, name)};
+  const std::int64_t bytes = packed_extent(view);
+  view.batches = batches;
+  if (batches > 1) {
+    view.batch_bytes = w.batch_bytes == 0 ? bytes : w.batch_bytes;
+    require(view.batch_bytes >= bytes && view.batch_bytes % 16 == 0, name, ".batch_bytes is ", w.batch_bytes,
+            "; expected 0, or a multiple of 16 that is at least ", bytes);
+    require(Wide{view.batch_bytes} * batches <= largest_extent, name, " spans more than 2^56 bytes");
+  }
+  return view;
 }
 
-}  // namespace
+PackedOperand check_packed(const spmul_packed* weight, const char* name) {
+  const PackedView layout = check_packed_layout(weight, name);
+  PackedOperand operand{{name, check_device(weight->device, name)}, layout};
+  if (layout.rows == 0 || layout.cols == 0) {
+    operand.view.batch_bytes = 0;
+    return operand;
+  }
+  check_buffer(weight->data, weight->bytes, packed_extent(layout), 16, name);
+  operand.view.data = static_cast<std::byte*>(weight->data);
+  operand.begin = reinterpret_cast<std::uintptr_t>(weight->data);
+  operand.end = operand.begin + packed_extent(layout);
+  return operand;
+}
+
+void fail_at_group(const char* name, const PackedView& packed, std::int64_t first, spmul_position* position) {
+  const Position at{first / packed.cols / packed.rows, first / packed.cols % packed.rows, first % packed.cols};
+  if (position != nullptr) *position = at;
+  const int size = group_size_of(packed.pattern);
+  fail(Status::pattern, name, " is not ", packed.pattern, ": the group at ",
+       packed.batches > 1 ? concat("batch ", at.batch, ", ") : "", "row ", at.row, ", column ", at.column,
+       " has more than ", size / 2, " of ", size, " values nonzero; prune it first");
+}
+
+}  // namespace spmul::api
+
+using namespace spmul;
+using namespace spmul::api;
 
 spmul_status spmul_packed_bytes(const spmul_packed* weight, size_t* bytes) {
   return guarded(__func__, [&] { required(bytes, "bytes") = packed_extent(check_packed_layout(weight, "weight")); });
@@ -94,7 +155,7 @@ spmul_status spmul_compress(const spmul_dense* weight, const spmul_packed* packe
     const DenseOperand input = check_input(weight, "weight");
     const PackedView output = check_counterpart(packed, input).view;
     const std::int64_t first = structured_backend(input.device).compress({input.device, stream}, input.view, output);
-    if (first != no_bad_group) fail_at_group(output, first, bad_group);
+    if (first != no_bad_group) fail_at_group("weight", output, first, bad_group);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/structured/product.hpp"
+#include "core/structured/row_quantization.hpp"
 
 namespace spmul {
 
@@ -27,6 +28,7 @@ class StructuredBackend {
   virtual void compress_async(Queue queue, const View& weight, const PackedView& packed,
                               PatternStatus status) const = 0;
   virtual void to_dense(Queue queue, const PackedView& packed, const View& weight) const = 0;
+  virtual void quantize_rows(Queue queue, const RowQuantization& call) const = 0;
 
   /// Waits, and returns the first bad group.
   [[nodiscard]] virtual std::int64_t check(Queue queue, const View& weight, Pattern pattern) const = 0;
@@ -36,7 +38,7 @@ class StructuredBackend {
   virtual void multiply(Queue queue, const Product& product, const Request& request) const = 0;
   [[nodiscard]] virtual std::string explain(Queue queue, const Product& product, const Request& request) const = 0;
 
-  /// The default first. A back end with nothing to choose keeps these two as they are.
+  /// Lists the default first. A back end with nothing to choose keeps these two as they are.
   [[nodiscard]] virtual std::vector<Config> configs(Queue /*queue*/, const Product& /*product*/,
                                                     Kernel /*kernel*/) const {
     return {Config{}};

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "core/view.hpp"
-#include "spmul/structured.hpp"
 
 namespace spmul {
 
-/// The definitions, as exact as Real allows. NaN passes through each.
+/// Defines each activation, as exactly as Real allows. NaN passes through all of them. GELU's constants are
+/// 1 / sqrt(2), and for its tanh form 2 sqrt(2 / pi), since (1 + tanh(z)) / 2 is sigmoid(2z).
 template <class Real>
 SPMUL_HOST_DEVICE Real activate(const Activation& activation, Real x) {
   const auto sigmoid = [](Real z) { return 1 / (1 + std::exp(-z)); };
@@ -45,7 +45,7 @@ struct Epilogue {
   }
 
   template <class Real>
-  [[nodiscard]] SPMUL_HOST_DEVICE Real c_term(std::int64_t batch, std::int64_t token, std::int64_t feature) const {
+  [[nodiscard]] SPMUL_HOST_DEVICE Real scaled_c(std::int64_t batch, std::int64_t token, std::int64_t feature) const {
     const Real scale = beta_scale.is_present() ? beta * beta_scale.load<Real>(batch, token, feature) : beta;
     return scale != 0 ? scale * c.load<Real>(batch, token, feature) : 0;
   }
@@ -57,7 +57,7 @@ struct Epilogue {
     if (feature_scale.is_present()) scale *= feature_scale.load<Real>(batch, 0, feature);
     if (token_scale.is_present()) scale *= token_scale.load<Real>(batch, token, 0);
     Real value = scale * sum;
-    if (c.is_present()) value += c_term<Real>(batch, token, feature);
+    if (c.is_present()) value += scaled_c<Real>(batch, token, feature);
     if (bias.is_present()) value += bias.load<Real>(batch, token, feature);
     return activate(activation, value);
   }

@@ -1,10 +1,34 @@
-// Which elements of a group are kept, and how that is recorded. Every back end uses these, so all give the same bits.
-// A mask has bit i set when element i is kept.
+// Which elements of a group are kept, and the metadata that says so. Every back end and format uses these rules.
+//
+// A mask has bit i set when element i is kept. A nibble holds the positions of a group's two kept values, two bits each
+// and the first in the low bits. A 1:2 group counts its two fp32 elements as four 16-bit halves, so it is 0x4 or 0xE.
 #pragma once
 
-#include "core/structured/formats/two_four.hpp"
+#include "core/view.hpp"
 
 namespace spmul {
+
+/// The metadata of eight groups of padding, which keep positions 0 and 1.
+inline constexpr std::uint32_t padding_word = 0x44444444;
+
+/// GPU loads fill what lies outside a weight with zeros, which the sparse instructions do not accept as metadata.
+SPMUL_HOST_DEVICE constexpr std::uint32_t legal_word(std::uint32_t loaded) {
+  return loaded != 0 ? loaded : padding_word;
+}
+
+SPMUL_HOST_DEVICE constexpr int group_size_of(Pattern pattern) { return pattern == Pattern::one_of_two ? 2 : 4; }
+
+/// The position in its group of kept value `slot`, which is 0 or, for 2:4, 1.
+SPMUL_HOST_DEVICE constexpr int kept_position(Pattern pattern, std::uint32_t nibble, int slot) {
+  return static_cast<int>(pattern == Pattern::one_of_two ? nibble >> 1 & 1 : nibble >> (2 * slot) & 3);
+}
+
+/// What every format stores of a group of `Size` elements.
+template <class T, int Size>
+struct KeptGroup {
+  T values[Size / 2];
+  std::uint32_t nibble;
+};
 
 /// Orders magnitudes as unsigned integers do. Both zeros give 0, and every NaN the same largest key.
 template <class T>
@@ -12,7 +36,7 @@ SPMUL_HOST_DEVICE std::uint32_t magnitude_key(T value) {
   if constexpr (std::is_integral_v<T>) {
     return value < 0 ? -value : value;
   } else {
-    std::uint32_t first_nan = 0x7F800001;
+    std::uint32_t first_nan = 0x7F800001;  // One above fp32's infinity.
     if constexpr (is_narrow_float<T>) first_nan = T::largest_finite + (T::has_infinity ? 2 : 1);
     const std::uint32_t magnitude = bit_cast<BitsOf<T>>(value) & (~0U >> (33 - 8 * sizeof(T)));
     return magnitude < first_nan ? magnitude : first_nan;
@@ -31,16 +55,16 @@ SPMUL_HOST_DEVICE constexpr bool has_too_many(std::uint32_t mask) {
   return Size == 2 ? mask == 3 : (0xE880 >> mask & 1) != 0;  // Bit m is set when m has three or four bits.
 }
 
-/// The nibble that keeps a mask's first nonzeros, made up to the full count with the lowest other positions.
+/// The nibble that keeps a mask's first nonzeros, and fills up with the lowest other positions.
 template <int Size>
 SPMUL_HOST_DEVICE constexpr std::uint32_t nibble_of(std::uint32_t mask) {
   if constexpr (Size == 2)
     return mask == 2 ? 0xE : 0x4;
   else
-    return 0x498E4DCC49884444 >> (4 * mask) & 0xF;  // Indexed by the mask.
+    return 0x498E4DCC49884444 >> (4 * mask) & 0xF;  // A table of 16 nibbles, indexed by the mask.
 }
 
-/// The larger half by magnitude; a tie keeps the lower index.
+/// Strip pruning keeps the larger half by magnitude. A tie keeps the lower index.
 template <class T, int Size>
 SPMUL_HOST_DEVICE std::uint32_t strip_mask(const T (&group)[Size]) {
   std::uint32_t mask = 0;
@@ -57,7 +81,8 @@ SPMUL_HOST_DEVICE std::uint32_t strip_mask(const T (&group)[Size]) {
 
 namespace detail {
 
-/// Magnitudes that can be summed: an infinity outweighs all the finite ones together, and a NaN all the infinities.
+/// Gives magnitudes that can be summed. A mask keeps 8 elements, so a factor of 16 lets an infinity outweigh all the
+/// finite ones together, and a NaN all the infinities.
 template <class T, int Size>
 SPMUL_HOST_DEVICE void finite_magnitudes(const T (&block)[Size][Size], double (&magnitudes)[Size][Size]) {
   double largest = 0;
@@ -75,10 +100,10 @@ SPMUL_HOST_DEVICE void finite_magnitudes(const T (&block)[Size][Size], double (&
   }
 }
 
-/// The six masks with two of four bits, numbered from 0.
+/// Looks up one of the six masks that have two of four bits set.
 SPMUL_HOST_DEVICE constexpr std::uint32_t pair_mask(int pair) { return 0xCA6953U >> (4 * pair) & 0xF; }
 
-/// Whether four rows with these masks keep two in every column. Its columns are counted in base 8.
+/// Whether four rows with these masks keep two in every column. Each column is counted in an octal digit.
 SPMUL_HOST_DEVICE constexpr bool fills_columns(int a, int b, int c, int d) {
   const auto spread = [](int pair) {
     const std::uint32_t mask = pair_mask(pair);
@@ -87,6 +112,7 @@ SPMUL_HOST_DEVICE constexpr bool fills_columns(int a, int b, int c, int d) {
   return spread(a) + spread(b) + spread(c) + spread(d) == 02222;
 }
 
+/// The 90 ways to keep two of each row and column of a 4 x 4 tile, as a pair_mask for each row.
 struct TileMasks {
   static constexpr int count = 90;
   std::uint8_t pairs[count][4]{};
@@ -124,8 +150,8 @@ SPMUL_HOST_DEVICE std::uint32_t heaviest_tile(const double (&sums)[4][6], std::i
 
 }  // namespace detail
 
-/// The heaviest mask that keeps half of every row and every column; row r is at bit Size * r. A tie keeps the mask
-/// whose first rows have the lower indices.
+/// Tile pruning takes the heaviest mask that keeps half of every row and column. Row r is at bit Size * r. A tie keeps
+/// the mask whose first rows have the lower indices.
 template <class T, int Size>
 SPMUL_HOST_DEVICE std::uint32_t tile_mask(const T (&block)[Size][Size]) {
   double m[Size][Size];

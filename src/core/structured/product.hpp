@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "core/structured/epilogue.hpp"
-#include "core/structured/formats/two_four.hpp"
+#include "core/structured/formats/format.hpp"
 
 namespace spmul {
 
@@ -34,14 +34,15 @@ struct Product {
   }
 };
 
+/// Plans store these numbers, so a new family goes at the end.
 enum class Family : std::int32_t { cpu, narrow, wide, mma, fp32 };
 
 /// One way to run a product.
 struct Config {
   Family family = Family::cpu;
   std::int32_t tile_features = 0, tile_tokens = 0;
-  std::int32_t split = 1;  ///< How many blocks share a tile's k.
-  std::int32_t stages = 0;
+  std::int32_t split = 1;   ///< Split-k: how many blocks share a tile.
+  std::int32_t stages = 0;  ///< The depth of the pipeline.
   /// A cluster's tiles along each axis, which fetch what they have in common once.
   std::int32_t cluster_features = 1, cluster_tokens = 1;
 

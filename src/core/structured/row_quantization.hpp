@@ -4,7 +4,6 @@
 #include <cfloat>
 
 #include "core/structured/group_rules.hpp"
-#include "core/view.hpp"
 
 namespace spmul {
 
@@ -13,6 +12,7 @@ struct RowQuantization {
   View x, quantized, scales;
 };
 
+/// The largest finite values of int8, e4m3 and e5m2.
 template <class Narrow>
 inline constexpr float largest_value = std::is_integral_v<Narrow>        ? 127
                                        : std::is_same_v<Narrow, Fp8E4M3> ? 448

@@ -22,7 +22,7 @@ struct Exponential {
 
   explicit Exponential(Floats x) {
     const Floats shifted = multiply_add(x, splat(1.44269504F), splat(rounder)), whole = shifted - rounder;
-    // ln 2 in two parts, of which the first multiplies exactly.
+    // r = x - whole * ln 2. The constant is in two parts, so that the product with the first is exact.
     const Floats r = multiply_add(whole, splat(2.12194440e-4F), multiply_add(whole, splat(-0.693359375F), x));
     power = reinterpret_cast<Ints>(as_words(shifted) - as_words(splat(rounder)));
     excess = multiply_add(r * r, polynomial(r, 1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 0.5F), r);
@@ -31,6 +31,7 @@ struct Exponential {
 
 inline Floats two_to(Ints power) { return as_floats((reinterpret_cast<Words>(power) + 127) << 23); }
 
+/// Beyond -105 and 89, the result in fp32 is 0 or infinity.
 inline Floats exp(Floats x) {
   const Exponential e(at_most(at_least(x, -105), 89));
   const Ints half = e.power >> 1;  // Two factors reach both 0 and infinity.
@@ -39,7 +40,7 @@ inline Floats exp(Floats x) {
 
 inline Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 
-/// Built on exp(2x) - 1 with no cancellation, so small arguments keep their precision.
+/// Built on exp(2x) - 1 with no cancellation, so small arguments keep their precision. From 10 on it rounds to 1.
 inline Floats tanh(Floats x) {
   const Exponential e(2 * at_most(magnitude_of(x), 10));
   const Floats growth = multiply_add(two_to(e.power), e.excess, two_to(e.power) - 1);

@@ -36,7 +36,7 @@ inline void store_narrowed(std::uint8_t* to, Words from) {
 inline Floats load_fp16(const void* source) { return _mm256_cvtph_ps(load_16_bytes(source)); }
 inline void store_fp16(void* to, Floats from) { store_16_bytes(to, _mm256_cvtps_ph(from, _MM_FROUND_TO_NEAREST_INT)); }
 
-/// One shuffle, where widening and shifting would be two.
+/// One shuffle does the work of widening and shifting. An index of 0x80 gives a zero byte.
 inline Floats load_bf16(const void* source) {
   const Words places = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
   return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(source)), raw(places)));
@@ -56,8 +56,8 @@ inline Words odd_quads(Words a, Words b) { return words(_mm256_permute2x128_si25
 }  // namespace spmul::cpu::avx2
 
 #include "cpu/simd/groups.hpp"
-#include "cpu/simd/levels.hpp"
 #include "cpu/simd/narrow.hpp"
+#include "cpu/simd/quantized.hpp"
 #include "cpu/simd/wide.hpp"
 
 namespace spmul::cpu::avx2 {

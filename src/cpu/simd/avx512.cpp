@@ -48,8 +48,8 @@ inline Words odd_quads(Words a, Words b) { return words(_mm512_shuffle_i32x4(raw
 }  // namespace spmul::cpu::avx512
 
 #include "cpu/simd/groups.hpp"
-#include "cpu/simd/levels.hpp"
 #include "cpu/simd/narrow.hpp"
+#include "cpu/simd/quantized.hpp"
 #include "cpu/simd/wide.hpp"
 
 namespace spmul::cpu::avx512 {

@@ -20,7 +20,7 @@ template <class T>
   for (int i = 0; i < length; ++i) padded[i] = i < count ? first[i * step] : T{};
 }
 
-/// `count` elements that are `step` apart, as a whole run of Length: in place if they are one, or else in `padded`.
+/// Gives `count` elements that are `step` apart as an array of Length. They are copied to `padded` only if need be.
 template <class T, int Length>
 const T* contiguous(const T* first, std::int64_t step, int count, T (&padded)[Length]) {
   if (step == 1 && count >= Length) return first;
@@ -28,7 +28,7 @@ const T* contiguous(const T* first, std::int64_t step, int count, T (&padded)[Le
   return padded;
 }
 
-/// The values are the builtin's.
+/// The values are __builtin_prefetch's hints for the first and second levels.
 enum class Cache { first = 3, second = 2 };
 
 /// Asks for what lies `distance` bytes from `base`, which may be outside its array.
@@ -55,7 +55,7 @@ inline Floats at_least(Floats x, float bound) { return x < bound ? splat(bound) 
 inline Floats at_most(Floats x, float bound) { return x > bound ? splat(bound) : x; }
 
 [[gnu::always_inline]] inline void transpose(Words (&square)[lanes]) {
-  // Each 4 x 4 block where it stands, and then the blocks.
+  // First transpose each 4 x 4 square in place, and then swap the squares.
 #pragma GCC unroll 4
   for (Words* row = square; row < square + lanes; row += 4) {
     const Words low_01 = interleave_low(row[0], row[1]), high_01 = interleave_high(row[0], row[1]);
@@ -77,7 +77,7 @@ inline Floats at_most(Floats x, float bound) { return x > bound ? splat(bound) :
   }
 }
 
-/// Adding this rounds a small number to an integer, which then stands in the sum's low bits.
+/// At 1.5 * 2^23 a float's last place is 1. So adding this rounds a small number, and leaves it in the sum's low bits.
 inline constexpr float rounder = 0x1.8p23F;
 
 /// Does no arithmetic on subnormal floats, which is slow on Intel's cores.

@@ -98,18 +98,18 @@ class Sums {
   Sums(const Tile& tile, Along axis)
       : tile_(tile),
         is_along_tokens_(axis == Along::tokens),
-        stride_(is_along_tokens_ ? round_up(tile.tokens, lanes) : round_up(tile.features, Strip::rows)) {
-    std::fill_n(sums_, stride_ * (is_along_tokens_ ? round_up(tile.features, Strip::rows) : tile.tokens), 0);
+        stride_(is_along_tokens_ ? round_up(tile.tokens, lanes) : round_up(tile.features, Window::rows)) {
+    std::fill_n(sums_, stride_ * (is_along_tokens_ ? round_up(tile.features, Window::rows) : tile.tokens), 0);
   }
 
-  /// Between neighbours on the other axis.
+  /// The distance between neighbours on the axis that is not contiguous.
   [[nodiscard]] int stride() const { return stride_; }
 
   std::uint32_t* at(int token, int feature) {
     return sums_ + (is_along_tokens_ ? feature * stride_ + token : token * stride_ + feature);
   }
 
-  /// Applies the epilogue and writes the output, a square at a time, turned if the output runs the other way.
+  /// Applies the epilogue and writes the output, a square at a time, transposed if the output runs the other way.
   [[gnu::noinline]] void finish(const Product& product) {
     const bool writes_along_tokens = product.out.row_stride == 1 && tile_.tokens > 1;
     for (int token = 0; token < tile_.tokens; token += lanes) {

@@ -61,7 +61,7 @@ struct Groups {
         kept[0] = choose(keeps_b, b, a);
         nibbles[g] = static_cast<std::uint8_t>(choose(keeps_b, nibble_of<2>(0b10), nibble_of<2>(0b01)));
       } else {
-        // The first two nonzeros, made up with the lowest other positions.
+        // The first two nonzeros, filled up with the lowest other positions.
         const Bits c = group[2], d = group[3];
         const Bits has_a = is_nonzero(a), has_b = is_nonzero(b), has_c = is_nonzero(c), has_d = is_nonzero(d);
         const Bits keeps_c = has_c & ~(has_a & has_b);

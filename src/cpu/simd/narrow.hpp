@@ -19,7 +19,7 @@
 
 namespace spmul::cpu::SPMUL_TARGET {
 
-/// The method for every type. A lane's int8 products stay within 2^23 over a stretch, so they too are exact.
+/// The method for every type. Over one window, a lane's int8 products sum to at most 2^23, so they too are exact.
 struct FloatMethod {
   using Staged = float;
   using Sum = Floats;
@@ -45,20 +45,20 @@ class Narrow {
     Sums sums(tile, Sums::Along::features);
 
     const int passes = ceil_div(tile.tokens, register_tokens), pass_tokens = ceil_div(tile.tokens, passes);
-    const int depth = std::min(depth_for(pass_tokens), Strip::most_cols_of(product.weight));
-    Strip strip(product.weight, tile, depth);
+    const int depth = std::min(depth_for(pass_tokens), Window::most_cols_of(product.weight));
+    Window window(product.weight, tile, depth);
     for (std::int64_t col = 0; col < product.weight.cols; col += depth) {
       for (int token = 0; token < tile.tokens; token += pass_tokens) {
         const int tokens = std::min(pass_tokens, tile.tokens - token);
         for (int t = 0; t < tokens; ++t) {
           const T* row = &product.x.at<T>(tile.batch, tile.first_token + token + t, col);
-          stage(row, product.x.col_stride, strip.cols_from(col), x + 2 * t, 2 * tokens);
+          stage(row, product.x.col_stride, window.cols_from(col), x + 2 * t, 2 * tokens);
         }
-        for (int feature = 0; feature < tile.features; feature += Strip::rows) {
-          strip.move_to(feature, col);
-          for (int row = 0; row < std::min(Strip::pair_distance, strip.rows_inside()); ++row) {
-            strip.prefetch_next_positions(Strip::pair_distance);
-            multiply_quartet(Quartet(strip, row), strip.kept(), x, tokens, sums.at(token, feature + row),
+        for (int feature = 0; feature < tile.features; feature += Window::rows) {
+          window.move_to(feature, col);
+          for (int row = 0; row < std::min(Window::pair_distance, window.rows_inside()); ++row) {
+            window.prefetch_next_positions(Window::pair_distance);
+            multiply_quartet(Quartet(window, row), window.kept(), x, tokens, sums.at(token, feature + row),
                              sums.stride());
           }
         }
@@ -70,13 +70,13 @@ class Narrow {
  private:
   using Sum = typename Method::Sum;
   static constexpr int lane_values = 4 / sizeof(typename Method::Staged), vector_values = lanes * lane_values;
-  static constexpr int register_tokens = registers / 4;
-  static constexpr int x_bytes = 65536;
+  static constexpr int register_tokens = registers / 4;  // A token has two sums, and sums get half of the registers.
+  static constexpr int x_bytes = 65536;                  // Of the stack.
 
-  /// Memory is fastest in long runs, even though x must then come from the second cache. More than four tokens would
-  /// ask too much of that cache, so theirs is to fit the first.
+  /// Memory is fastest in long runs, even though x must then come from L2. More than four tokens would ask too much of
+  /// L2, so their x is kept small enough for L1.
   static int depth_for(int pass_tokens) {
-    constexpr int multiple = std::max(Strip::col_multiple, 2 * vector_values);
+    constexpr int multiple = std::max(Window::col_multiple, 2 * vector_values);
     const int bytes = pass_tokens <= 4 ? x_bytes : x_bytes / 2;
     const int cols = bytes / pass_tokens / static_cast<int>(sizeof(typename Method::Staged));
     return cols / multiple * multiple;
@@ -88,10 +88,11 @@ class Narrow {
     const std::uint32_t* positions[2];
     std::int64_t to_next;  ///< In bytes.
 
-    Quartet(const Strip& strip, int row)
-        : positions{strip.positions(row), strip.positions(row + 2 * Strip::pair_distance)},
-          to_next(strip.values(row + 1 < Strip::pair_distance ? row + 1 : Strip::rows) - strip.values(row)) {
-      for (int r = 0; r < 4; ++r) values[r] = reinterpret_cast<const T*>(strip.values(row + r * Strip::pair_distance));
+    Quartet(const Window& window, int row)
+        : positions{window.positions(row), window.positions(row + 2 * Window::pair_distance)},
+          to_next(window.values(row + 1 < Window::pair_distance ? row + 1 : Window::rows) - window.values(row)) {
+      for (int r = 0; r < 4; ++r)
+        values[r] = reinterpret_cast<const T*>(window.values(row + r * Window::pair_distance));
     }
   };
 
@@ -104,8 +105,8 @@ class Narrow {
       for (int half = 0; half < 2; ++half) {
         for (int lane = 0; lane < lanes; ++lane) {
           const int value = (lane / 4 * 4 + 2 * half + lane % 2) * lane_values;
-          word[half][lane] = value / Strip::word_values;
-          bit[half][lane] = 2 * (value % Strip::word_values) + 16 * (lane / 2 % 2);
+          word[half][lane] = value / Window::word_values;
+          bit[half][lane] = 2 * (value % Window::word_values) + 16 * (lane / 2 % 2);
         }
       }
     }
@@ -135,7 +136,7 @@ class Narrow {
       store(quads, sum);
     }
     for (int i = 1; i < lanes / 4; ++i) quads[0] += quads[i];
-    for (int r = 0; r < 2; ++r, totals += Strip::pair_distance) {
+    for (int r = 0; r < 2; ++r, totals += Window::pair_distance) {
       store(totals, load<Lane>(totals) + (quads[0][2 * r] + quads[0][2 * r + 1]));
     }
   }
@@ -151,7 +152,7 @@ class Narrow {
         prefetch<Cache::second>(a, quartet.to_next);
         prefetch<Cache::second>(b, quartet.to_next);
         const Words row_a = Method::load(a), row_b = Method::load(b);
-        const std::uint32_t* words = quartet.positions[pair] + v * (vector_values / Strip::word_values);
+        const std::uint32_t* words = quartet.positions[pair] + v * (vector_values / Window::word_values);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
           const Words values = half == 0 ? interleave_low_pairs(row_a, row_b) : interleave_high_pairs(row_a, row_b);
@@ -169,7 +170,7 @@ class Narrow {
 #pragma GCC unroll 16
     for (int t = 0; t < Tokens; ++t, totals += stride) {
       add_lanes(sums[t][0] - offsets[0], totals);
-      add_lanes(sums[t][1] - offsets[1], totals + 2 * Strip::pair_distance);
+      add_lanes(sums[t][1] - offsets[1], totals + 2 * Window::pair_distance);
     }
   }
 
@@ -186,7 +187,7 @@ class Narrow {
     if (whole == kept) return;
     T padded[4][vector_values];
     for (int r = 0; r < 4; ++r) quartet.values[r] = contiguous(quartet.values[r] + whole, 1, kept - whole, padded[r]);
-    for (const std::uint32_t*& words : quartet.positions) words += whole / Strip::word_values;
+    for (const std::uint32_t*& words : quartet.positions) words += whole / Window::word_values;
     by_tokens[tokens - 1](quartet, 1, x + 2 * tokens * vectors, totals, stride);
   }
 };

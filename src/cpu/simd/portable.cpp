@@ -38,7 +38,7 @@ inline Words odd_quads(Words /*a*/, Words b) { return b; }
 }  // namespace spmul::cpu::portable
 
 #include "cpu/simd/groups.hpp"
-#include "cpu/simd/levels.hpp"
+#include "cpu/simd/quantized.hpp"
 #include "cpu/simd/wide.hpp"
 
 namespace spmul::cpu::portable {

@@ -20,9 +20,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/structured/formats/weight_quantization.hpp"
-#include "cpu/structured/kernels.hpp"
-#include "cpu/structured/strip.hpp"
+#include "cpu/structured/window.hpp"
 
 #if SPMUL_X86
 #pragma GCC diagnostic push

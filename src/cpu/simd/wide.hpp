@@ -1,10 +1,10 @@
 // The product for many tokens, which is bound by arithmetic. It skips the zeros, and so does half the work of dense.
 //
-// A lane is a token. A panel of x is turned so that each column of it is a few whole vectors, and stays in the first
-// cache. Each kept value is broadcast, and its position becomes the address of the column that it multiplies:
+// A lane is a token. A panel of x is transposed so that each of its columns is a few whole vectors, and it stays in
+// L1. Each kept value is broadcast, and its position becomes the address of the column that it multiplies:
 //
 //   for each panel of x                 16 KiB
-//     for each strip of the tile        the weight is read here, once
+//     for each window of the tile       the weight is read here, once
 //       for each few rows               enough to keep 8 sums in flight
 //         for each kept value           sums[row][:] += value * panel[position][:]
 #pragma once
@@ -16,7 +16,7 @@ namespace spmul::cpu::SPMUL_TARGET {
 namespace wide {
 
 inline constexpr int panel_vectors = 16384 / sizeof(Floats);
-inline constexpr int most_vectors = std::min(8, panel_vectors / Strip::col_multiple);
+inline constexpr int most_vectors = std::min(8, panel_vectors / Window::col_multiple);
 inline constexpr int most_cols = 256;
 
 /// The rows that are multiplied together. Two multiply-add units, four cycles deep, need 8 independent sums.
@@ -31,13 +31,13 @@ struct alignas(64) Row {
 };
 
 /// Values are unpacked in whole vectors and whole words of positions.
-inline constexpr int step = std::max(lanes, Strip::word_values);
+inline constexpr int step = std::max(lanes, Window::word_values);
 
 template <class T>
-void unpack(const Strip& strip, int index, std::uint32_t col_bytes, Row& row) {
-  const int kept = strip.kept();
-  const auto* values = reinterpret_cast<const T*>(strip.values(index));
-  const std::uint32_t* words = strip.positions(index);
+void unpack(const Window& window, int index, std::uint32_t col_bytes, Row& row) {
+  const int kept = window.kept();
+  const auto* values = reinterpret_cast<const T*>(window.values(index));
+  const std::uint32_t* words = window.positions(index);
   T padded[most_cols / 2];
   if (kept % step != 0) {
     copy_padded(values, 1, kept, padded, round_up(kept, step));
@@ -45,15 +45,15 @@ void unpack(const Strip& strip, int index, std::uint32_t col_bytes, Row& row) {
   }
   static constexpr auto word_of_lane = [] {
     std::array<std::uint32_t, lanes> indices{};
-    for (int lane = 0; lane < lanes; ++lane) indices[lane] = lane / Strip::word_values;
+    for (int lane = 0; lane < lanes; ++lane) indices[lane] = lane / Window::word_values;
     return indices;
   }();
-  const Words shifts = 2 * (lane_numbers() % Strip::word_values) + Strip::first_bit(index);
+  const Words shifts = 2 * (lane_numbers() % Window::word_values) + Window::first_bit(index);
   Words groups = lane_numbers() / 2 * 4 * col_bytes;
   for (std::size_t first = 0; first < static_cast<std::size_t>(kept); first += step) {
 #pragma GCC unroll 2
     for (std::size_t i = 0; i < step; i += lanes, groups += 2 * lanes * col_bytes) {
-      const Words bits = gather_words(words + first / Strip::word_values, word_of_lane.data());
+      const Words bits = gather_words(words + first / Window::word_values, word_of_lane.data());
       store(row.values + first + i, load_floats(values + first + i));
       store(row.offsets + first + i, groups + (bits >> 2 * i >> shifts & 3) * col_bytes);
     }
@@ -132,23 +132,23 @@ void multiply(const Product& product, const Tile& tile) {
   Sums sums(tile, Sums::Along::tokens);
 
   const int vectors = ceil_div(tile.tokens, lanes), together = rows_for(vectors);
-  const int depth = std::min(most_cols, panel_vectors / vectors / Strip::col_multiple * Strip::col_multiple);
-  Strip strip(product.weight, tile, depth);
+  const int depth = std::min(most_cols, panel_vectors / vectors / Window::col_multiple * Window::col_multiple);
+  Window window(product.weight, tile, depth);
   for (std::int64_t col = 0; col < product.weight.cols; col += depth) {
-    stage<T>(product.x, tile, col, strip.cols_from(col), panel);
-    for (int feature = 0; feature < tile.features; feature += Strip::rows) {
-      strip.move_to(feature, col);
-      strip.prefetch_next_positions(1);
-      for (int first = 0; first < strip.rows_inside(); first += 4) {
+    stage<T>(product.x, tile, col, window.cols_from(col), panel);
+    for (int feature = 0; feature < tile.features; feature += Window::rows) {
+      window.move_to(feature, col);
+      window.prefetch_next_positions(1);
+      for (int first = 0; first < window.rows_inside(); first += 4) {
         Row rows[4];
         for (int i = 0; i < 4; ++i) {
           // The hardware does not follow so many short runs. An unaligned one starts in a line of the panel before.
-          const std::byte* coming = strip.values(first + i + 8);
+          const std::byte* coming = window.values(first + i + 8);
           for (int end = depth / 2 * sizeof(T); end > 0; end -= 64) prefetch<Cache::first>(coming, end - 1);
-          unpack<T>(strip, first + i, vectors * sizeof(Floats), rows[i]);
+          unpack<T>(window, first + i, vectors * sizeof(Floats), rows[i]);
         }
         for (int i = 0; i < 4; i += together) {
-          by_vectors[vectors - 1](rows + i, strip.kept(), panel, std::is_integral_v<T>,
+          by_vectors[vectors - 1](rows + i, window.kept(), panel, std::is_integral_v<T>,
                                   sums.at(0, feature + first + i));
         }
       }

@@ -1,9 +1,5 @@
 #include "cpu/structured/backend.hpp"
 
-#include "cpu/instruction_set.hpp"
-#include "cpu/structured/formats/two_four.hpp"
-#include "cpu/structured/multiply.hpp"
-
 namespace spmul::cpu {
 namespace {
 
@@ -20,10 +16,14 @@ class Backend final : public StructuredBackend {
 
   void compress_async(Queue queue, const View& weight, const PackedView& packed, PatternStatus status) const override {
     check_async(queue, weight, packed.pattern, status);
-    cpu::compress(weight, packed);
+    visit_format(packed, [&](const auto& format) { cpu::compress(weight, format); });
   }
 
-  void to_dense(Queue, const PackedView& packed, const View& weight) const override { cpu::to_dense(packed, weight); }
+  void to_dense(Queue, const PackedView& packed, const View& weight) const override {
+    visit_format(packed, [&](const auto& format) { cpu::to_dense(format, weight); });
+  }
+
+  void quantize_rows(Queue, const RowQuantization& call) const override { cpu::quantize_rows(call); }
 
   [[nodiscard]] std::int64_t check(Queue, const View& weight, Pattern pattern) const override {
     return cpu::first_bad_group(weight, pattern);
@@ -31,7 +31,7 @@ class Backend final : public StructuredBackend {
 
   [[nodiscard]] std::int64_t compress(Queue queue, const View& weight, const PackedView& packed) const override {
     const std::int64_t first = check(queue, weight, packed.pattern);
-    if (first == no_bad_group) cpu::compress(weight, packed);
+    if (first == no_bad_group) visit_format(packed, [&](const auto& format) { cpu::compress(weight, format); });
     return first;
   }
 
@@ -50,7 +50,5 @@ const StructuredBackend& structured_backend() {
   static const Backend backend;
   return backend;
 }
-
-const char* instruction_set_name() { return name_of(instruction_set()); }
 
 }  // namespace spmul::cpu

@@ -1,4 +1,4 @@
-// What each instruction set provides. The code behind these tables is in vector/.
+// What each instruction set provides. The code behind these tables is in cpu/simd.
 #pragma once
 
 #include "core/structured/product.hpp"
@@ -6,7 +6,7 @@
 
 namespace spmul::cpu {
 
-/// The part of a product's output that one task computes, over all of k. It starts at a strip's first row.
+/// The part of a product's output that one task computes, over all of k. It starts at a window's first row.
 struct Tile {
   static constexpr int most_sums = 16384;  ///< 64 KiB of the stack.
 
@@ -38,8 +38,8 @@ struct LevelKernels {
   std::uint32_t (*largest_key)(const void* values, int count);
   void (*from_values)(const void* values, float scale, int bits, std::int8_t* levels, int count);
   void (*to_values)(const std::int8_t* levels, float scale, void* values, int count);
-  /// The kept values of 32 rows and 64 columns of a record, in rows that are `stride` values apart.
-  void (*unpack)(const std::uint32_t* record, RecordLayout layout, int first_row, int first_group, void* values,
+  /// The kept values of 32 rows and 64 columns of a superblock, in rows that are `stride` values apart.
+  void (*unpack)(const std::uint32_t* superblock, Superblock layout, int first_row, int first_group, void* values,
                  std::ptrdiff_t stride);
 };
 

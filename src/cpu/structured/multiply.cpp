@@ -1,17 +1,17 @@
-#include "cpu/structured/multiply.hpp"
-
+// Chooses a kernel for a 2:4 product, and shares its tiles among the threads.
 #include <algorithm>
 
 #include "core/error.hpp"
 #include "cpu/parallel.hpp"
-#include "cpu/structured/strip.hpp"
+#include "cpu/structured/backend.hpp"
+#include "cpu/structured/window.hpp"
 
 namespace spmul::cpu {
 namespace {
 
 /// Whether one thread would finish in about the time that others take to wake.
 bool is_small(const Product& product) {
-  // Counted in multiply-adds, of which unpacking a weight is worth about 2, and finishing an output 64.
+  // Work is counted in multiply-adds. Unpacking a weight is worth about 2 of them, and finishing an output 64.
   const auto real = [](std::int64_t size) { return static_cast<double>(size); };
   const double a_feature = real(product.weight.cols) * (real(product.tokens()) + 2) + 64 * real(product.tokens());
   return real(product.batches()) * real(product.features()) * a_feature < 5e5;
@@ -26,7 +26,8 @@ bool outruns_floats([[maybe_unused]] Type type) {
 #endif
 }
 
-/// Cuts the output into tiles of nearly one size. Their tokens never depend on the thread count, so nor do the bits.
+/// Cuts the output into tiles of nearly one size. A tile's tokens never depend on the thread count, so
+/// the result's bits do not either.
 class Tiling {
  public:
   Tiling(const Product& product, const TileKernel& kernel)
@@ -36,22 +37,22 @@ class Tiling {
         threads_(is_small(product) ? 1 : thread_count()),
         down_(ceil_div(tokens_, kernel.most_tokens)),
         tile_tokens_(round_up(ceil_div(tokens_, down_), kernel.token_multiple)),
-        strips_(ceil_div(features_, Strip::rows)),
-        across_(ceil_div(strips_, Tile::most_sums / (tile_tokens_ * Strip::rows))) {
+        windows_(ceil_div(features_, Window::rows)),
+        across_(ceil_div(windows_, Tile::most_sums / (tile_tokens_ * Window::rows))) {
     // Each tile copies its x, so more tiles cost a little. But they let a late or slow thread do fewer.
-    constexpr int tiles_a_thread = 4, least_strips = 4;
+    constexpr int tiles_a_thread = 4, least_windows = 4;
     const std::int64_t rows = batches_ * down_;
     if (threads_ == 1 || rows * across_ >= 2 * tiles_a_thread * threads_) return;
     const std::int64_t rounds =
         std::max(ceil_div(rows * across_, threads_),
-                 std::min<std::int64_t>(tiles_a_thread, rows * strips_ / least_strips / threads_));
-    across_ = std::clamp(rounds * threads_ / rows, across_, strips_);
+                 std::min<std::int64_t>(tiles_a_thread, rows * windows_ / least_windows / threads_));
+    across_ = std::clamp(rounds * threads_ / rows, across_, windows_);
   }
 
   [[nodiscard]] std::int64_t count() const { return batches_ * down_ * across_; }
   [[nodiscard]] std::int64_t threads() const { return std::min(threads_, count()); }
 
-  /// Neighbours share their tokens, which so stay in cache while the weight streams past.
+  /// Consecutive tiles have the same tokens, so that x stays in cache while the weight streams past.
   [[nodiscard]] Tile operator[](std::int64_t index) const {
     const std::int64_t token = index / across_ % down_ * tile_tokens_;
     const std::int64_t feature = first_feature(index % across_), end = first_feature(index % across_ + 1);
@@ -61,11 +62,11 @@ class Tiling {
 
  private:
   [[nodiscard]] std::int64_t first_feature(std::int64_t tile) const {
-    return std::min(features_, (tile * (strips_ / across_) + std::min(tile, strips_ % across_)) * Strip::rows);
+    return std::min(features_, (tile * (windows_ / across_) + std::min(tile, windows_ % across_)) * Window::rows);
   }
 
   std::int64_t tokens_, features_, batches_, threads_;
-  std::int64_t down_, tile_tokens_, strips_, across_;
+  std::int64_t down_, tile_tokens_, windows_, across_;
 };
 
 }  // namespace

@@ -1,8 +1,7 @@
-#include "cpu/structured/quantize_rows.hpp"
-
 #include <algorithm>
 
 #include "cpu/parallel.hpp"
+#include "cpu/structured/backend.hpp"
 
 namespace spmul::cpu {
 namespace {

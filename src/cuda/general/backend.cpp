@@ -1,5 +1,3 @@
-#include "cuda/general/backend.hpp"
-
 #include "cuda/general/operations.hpp"
 #include "cuda/runtime.hpp"
 

@@ -1,4 +1,4 @@
-// Clusters of blocks. Before Hopper, every block is a cluster of one, which never needs to meet.
+// Clusters of blocks. Before Hopper, every block is a cluster of one, which needs no barrier.
 #pragma once
 
 #include <cuda/ptx>
@@ -21,7 +21,7 @@ __device__ __forceinline__ SharedAddress in_block(int rank, SharedAddress addres
   return address;
 }
 
-/// A meeting of every thread of the cluster, in two halves. It orders no memory: a release would wait for a fence
+/// A barrier for every thread of the cluster, in two halves. It orders no memory: a release would wait for a fence
 /// across the whole GPU.
 __device__ __forceinline__ void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 __device__ __forceinline__ void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -39,7 +39,7 @@ __device__ __forceinline__ void wait_for_cluster() {}
 
 #endif
 
-__device__ __forceinline__ void meet_cluster() {
+__device__ __forceinline__ void sync_cluster() {
   arrive_in_cluster();
   wait_for_cluster();
 }

@@ -72,15 +72,16 @@ __device__ __forceinline__ std::uint32_t transposed(std::uint32_t pair) {
   return pair;
 }
 
-/// (bits & mask) ^ flip. Given two constants, the compiler would spend an instruction on each.
+/// (bits & mask) ^ flip, whose truth table is 0x6A. The compiler would spend an instruction on each constant.
 __device__ __forceinline__ std::uint32_t mask_and_flip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
 }
 
-/// Has a value computed here and once: not after a wait or a wgmma's fence, nor again in each turn of a loop.
+/// Makes the compiler work a value out here. It might otherwise do so after a wait or a wgmma's fence, or again in each
+/// iteration of a loop.
 template <class T>
-__device__ __forceinline__ void settle(T& value) {
+__device__ __forceinline__ void materialize(T& value) {
   if constexpr (sizeof(T) == 8) {
     asm volatile("" : "+l"(value));
   } else {

@@ -49,6 +49,12 @@ __device__ __forceinline__ void multicast_box(SharedAddress to, const CUtensorMa
       : "memory");
 }
 
+template <bool Multicast>
+__device__ __forceinline__ void fetch_box(SharedAddress to, const CUtensorMap& map, Corner at, Barrier& done,
+                                          CachePolicy policy, std::uint16_t blocks) {
+  Multicast ? multicast_box(to, map, at, done, policy, blocks) : load_box(to, map, at, done, policy);
+}
+
 __device__ __forceinline__ void load_box(SharedAddress to, const CUtensorMap& map, int4 at, Barrier& done,
                                          CachePolicy policy) {
   asm volatile(

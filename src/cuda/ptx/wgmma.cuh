@@ -40,6 +40,7 @@ __device__ __forceinline__ void add_accumulator() {
 /// A matrix in shared memory, in rows of 128 bytes with TMA's swizzle of that width.
 /// `slab_bytes` is the step between slabs of 64 columns, for a B whose columns are the contiguous axis.
 __device__ __forceinline__ std::uint64_t matrix_descriptor(SharedAddress start, std::uint32_t slab_bytes = 16) {
+  // The fields count 16-byte units in 14 bits. Swizzle mode 1 is 128 bytes.
   constexpr std::uint64_t swizzle = 1, eight_rows = 1024;
   return swizzle << 62 | (eight_rows >> 4) << 32 | (slab_bytes >> 4) << 16 | (start & 0x3FFFF) >> 4;
 }

@@ -2,7 +2,8 @@
 
 #include <atomic>
 
-#include "cuda/structured/kernels.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/structured/dispatch/family.hpp"
 
 namespace spmul::cuda {
 
@@ -18,7 +19,8 @@ void allow_all_shared_memory(const Card& card) {
         "loading a kernel");
 }
 
-/// The kernel must call ptx::wait_for_previous_kernel before it touches global memory.
+/// Lets the kernel start while the one before it drains. It must call ptx::wait_for_previous_kernel before it touches
+/// global memory.
 template <auto Kernel, class... Arguments>
 void launch_overlapped(Queue queue, const Hardware& hardware, Grid grid, const Arguments&... arguments) {
   static std::atomic<std::uint64_t> allowed{0};  // A bit for each GPU.
@@ -46,10 +48,10 @@ void launch_overlapped(Queue queue, const Hardware& hardware, Grid grid, const A
   check(cudaLaunchKernelEx(&config, Kernel, arguments...), "launching a 2:4 multiply");
 }
 
-/// Calls function.template operator()<Tile>() with the tile of `Tiles` that a configuration names.
+/// Calls function.template operator()<Index>() with the index in `Tiles` of the tile that a configuration names.
 template <const auto& Tiles, class Function>
-void visit_tile(const Config& config, const PackedLayout& weight, Function function) {
-  const std::size_t index = find_tile(Tiles, config, Format::of(weight)) - Tiles.data();
+void visit_tile(const Config& config, StagedWeight weight, Function function) {
+  const std::size_t index = find_tile(Tiles, config, weight) - Tiles.data();
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     ((I == index ? function.template operator()<I>() : void()), ...);
   }(std::make_index_sequence<Tiles.size()>{});

@@ -2,8 +2,7 @@
 #include <algorithm>
 
 #include "cuda/ptx/dependent_launch.cuh"
-#include "cuda/runtime.hpp"
-#include "cuda/structured/quantize_rows.hpp"
+#include "cuda/structured/weights/operations.hpp"
 
 namespace spmul::cuda {
 namespace {
@@ -84,9 +83,8 @@ int threads_for(std::int64_t rows, std::int64_t loads, const Card& gpu_card) {
 
 }  // namespace
 
-void quantize_rows(Queue queue, const RowQuantization& call) {
+void launch_quantize_rows(Queue queue, const RowQuantization& call) {
   constexpr std::int64_t max_grid_height = 65535;
-  const DeviceScope scope(queue);
   const View& x = call.x;
   visit_types(call, [&]<class Wide, class Narrow>() {
     constexpr int size = vector_size<Wide>;

@@ -1,23 +1,22 @@
-// Everything passes through a Run on the stack, so that the vector kernels see no strides and no ragged edges.
-#include "cpu/structured/formats/quantized.hpp"
-
+// The quantized format on the CPU: packing, expanding, and loading a window for the kernels.
+// Dense data passes through a Run on the stack, so that the vector kernels see no strides and no ragged edges.
 #include <algorithm>
 #include <atomic>
 
-#include "core/structured/formats/weight_quantization.hpp"
 #include "cpu/parallel.hpp"
-#include "cpu/structured/kernels.hpp"
+#include "cpu/structured/backend.hpp"
+#include "cpu/structured/window.hpp"
 
 namespace spmul::cpu {
 namespace {
 
-constexpr int run_cols = RecordLayout::cols, run_groups = run_cols / 4;
+constexpr int run_cols = Superblock::cols, run_groups = run_cols / 4;
 
 struct Place {
   std::int64_t batch, row, col;
 };
 
-/// One row of a record, with its zeros. Scales are bits of the weight's type.
+/// One row of a superblock, with its zeros. Scales are bits of the weight's type.
 struct Run {
   std::int8_t levels[run_cols];
   std::uint16_t scales[4];
@@ -52,49 +51,48 @@ void write(const View& matrix, Place at, const T (&run)[run_cols]) {
   }
 }
 
-/// Calls visit(batch, first row) for each band, which is one stretch of the packed weight and so one thread's.
+/// Calls visit(batch, first row) for each row of superblocks. Its words are contiguous, so one thread writes them.
 template <class Visit>
-void for_each_band(const View& matrix, const Visit& visit) {
+void for_each_superblock_row(const View& matrix, const Visit& visit) {
   if (matrix.is_empty()) return;
-  const std::int64_t bands = ceil_div(matrix.rows, RecordLayout::rows);
-  parallel_for(matrix.batches * bands,
-               [&](std::int64_t band, int) { visit(band / bands, band % bands * RecordLayout::rows); });
+  const std::int64_t down = ceil_div(matrix.rows, Superblock::rows);
+  parallel_for(matrix.batches * down, [&](std::int64_t i, int) { visit(i / down, i % down * Superblock::rows); });
 }
 
 template <class Visit>
 void for_each_run(const View& matrix, const Visit& visit) {
-  for_each_band(matrix, [&](std::int64_t batch, std::int64_t first) {
-    for (std::int64_t row = first; row < std::min(first + RecordLayout::rows, matrix.rows); ++row) {
+  for_each_superblock_row(matrix, [&](std::int64_t batch, std::int64_t first) {
+    for (std::int64_t row = first; row < std::min(first + Superblock::rows, matrix.rows); ++row) {
       for (std::int64_t col = 0; col < matrix.cols; col += run_cols) visit(Place{batch, row, col});
     }
   });
 }
 
-/// Writes every record, padding too. fill(place, run) finds the run as it left it for the row's previous record.
+/// Writes every superblock, padding too. fill(place, run) finds the run as it left it for the row's previous
+/// superblock.
 template <class Fill>
-void pack_runs(const View& matrix, const PackedView& packed, const Fill& fill) {
-  const RecordLayout layout = packed.record();
-  for_each_band(matrix, [&](std::int64_t batch, std::int64_t first) {
-    std::fill_n(packed.record_at(batch, first, 0), packed.band_records() * layout.words(), 0);
+void pack_runs(const View& matrix, const Quantized& packed, const Fill& fill) {
+  const Superblock layout = packed.layout();
+  for_each_superblock_row(matrix, [&](std::int64_t batch, std::int64_t first) {
+    std::fill_n(packed.superblock_at(batch, first, 0), packed.superblocks_across() * layout.words(), 0);
     Run run{};
-    for (int row = 0; row < RecordLayout::rows; ++row) {
+    for (int row = 0; row < Superblock::rows; ++row) {
       for (std::int64_t col = 0; col < packed.cols; col += run_cols) {
         fill(Place{batch, first + row, col}, run);
-        std::uint32_t* record = packed.record_at(batch, first, col);
+        std::uint32_t* superblock = packed.superblock_at(batch, first, col);
         for (int group = 0; group < run_groups; ++group) {
           const std::int8_t* levels = run.levels + 4 * group;
-          RecordGroup{record, layout, row, group}.write({levels[0], levels[1], levels[2], levels[3]},
-                                                        run.scales[group * layout.scales / run_groups]);
+          LevelGroup{superblock, layout, row, group}.write({levels[0], levels[1], levels[2], levels[3]},
+                                                           run.scales[group * layout.scales / run_groups]);
         }
       }
     }
   });
 }
 
-Run unpack_run(const PackedView& packed, Place at) {
+Run unpack_run(const Quantized& packed, Place at) {
   Run run{};
-  for (RecordGroup stored = RecordGroup::at(packed, at.batch, at.row, at.col); stored.group < run_groups;
-       ++stored.group) {
+  for (LevelGroup stored = packed.levels_at(at.batch, at.row, at.col); stored.group < run_groups; ++stored.group) {
     for (int slot = 0; slot < 2; ++slot) {
       run.levels[4 * stored.group + kept_position(Pattern::two_of_four, stored.nibble(), slot)] = stored.level(slot);
     }
@@ -105,18 +103,18 @@ Run unpack_run(const PackedView& packed, Place at) {
 
 /// Calls visit(index, first column, columns) for each scale of a run.
 template <class Visit>
-void for_each_scale(const PackedView& packed, const Visit& visit) {
+void for_each_scale(const Quantized& packed, const Visit& visit) {
   const int cols = std::min(packed.scale_cols, run_cols);
-  for (int index = 0; index < packed.record().scales; ++index) visit(index, index * cols, cols);
+  for (int index = 0; index < packed.layout().scales; ++index) visit(index, index * cols, cols);
 }
 
-float as_float(std::uint16_t scale, Type type) {
-  return visit_scale_type(type, [&]<class T>() { return widen<float>(bit_cast<T>(scale)); });
+float as_float(std::uint16_t scale, const Quantized& packed) {
+  return packed.visit_elements([&]<class T, int>() { return widen<float>(bit_cast<T>(scale)); });
 }
 
 }  // namespace
 
-void quantize(const View& weight, const PackedView& packed) {
+void compress(const View& weight, const Quantized& packed) {
   const LevelKernels kernels = kernels_of(instruction_set()).levels(packed.type);
   pack_runs(weight, packed, [&](Place at, Run& run) {
     std::uint16_t values[run_cols], later[run_cols];
@@ -130,27 +128,26 @@ void quantize(const View& weight, const PackedView& packed) {
           largest = std::max(largest, kernels.largest_key(later, run_cols));
         }
         run.scales[index] =
-            visit_scale_type(packed.type, [&]<class T>() { return scale_for<T>(largest, packed.bits).bits; });
+            packed.visit_elements([&]<class T, int>() { return scale_for<T>(largest, packed.bits).bits; });
       }
-      kernels.from_values(values + first, as_float(run.scales[index], packed.type), packed.bits, run.levels + first,
-                          cols);
+      kernels.from_values(values + first, as_float(run.scales[index], packed), packed.bits, run.levels + first, cols);
     });
   });
 }
 
-void dequantize(const PackedView& packed, const View& weight) {
+void to_dense(const Quantized& packed, const View& weight) {
   const LevelKernels kernels = kernels_of(instruction_set()).levels(packed.type);
   for_each_run(weight, [&](Place at) {
     const Run run = unpack_run(packed, at);
     std::uint16_t values[run_cols];
     for_each_scale(packed, [&](int index, int first, int cols) {
-      kernels.to_values(run.levels + first, as_float(run.scales[index], packed.type), values + first, cols);
+      kernels.to_values(run.levels + first, as_float(run.scales[index], packed), values + first, cols);
     });
     write(weight, at, values);
   });
 }
 
-void from_levels(const View& levels, const View& scales, const PackedView& packed) {
+void from_levels(const View& levels, const View& scales, const Quantized& packed) {
   pack_runs(levels, packed, [&](Place at, Run& run) {
     read(levels, at, run.levels);
     for_each_scale(packed, [&](int index, int first, int) {
@@ -161,7 +158,7 @@ void from_levels(const View& levels, const View& scales, const PackedView& packe
   });
 }
 
-void to_levels(const PackedView& packed, const View& levels, const View& scales) {
+void to_levels(const Quantized& packed, const View& levels, const View& scales) {
   for_each_run(levels, [&](Place at) {
     const Run run = unpack_run(packed, at);
     write(levels, at, run.levels);
@@ -177,10 +174,33 @@ bool fit_four_bits(const View& levels) {
   for_each_run(levels, [&](Place at) {
     std::uint8_t run[run_cols], any = 0;
     read(levels, at, run);
-    for (const std::uint8_t level : run) any |= static_cast<std::uint8_t>(level + 8);
+    for (const std::uint8_t level : run) any |= static_cast<std::uint8_t>(level + 8);  // -8..7 becomes 0..15.
     if (any > 15) fit = false;
   });
   return fit;
+}
+
+void Window::load(const Quantized& weight, int feature, std::int64_t col) {
+  constexpr int block_words = col_multiple / 2 / word_values;
+  here_ = next_ = {reinterpret_cast<const std::byte*>(unpacked_), nullptr, std::min(rows, tile_.features - feature)};
+  row_bytes_ = sizeof(unpacked_[0]);
+  const auto unpack = kernels_of(instruction_set()).levels(weight.type).unpack;
+  const Superblock layout = weight.layout();
+  const std::int64_t weight_row = tile_.first_feature + feature;
+  const auto first_row = static_cast<int>(weight_row % Superblock::rows);
+  const int blocks = ceil_div(cols_from(col), col_multiple);
+  for (std::ptrdiff_t block = 0; block < blocks; ++block, col += col_multiple) {
+    const std::uint32_t* superblock = weight.superblock_at(tile_.batch, weight_row, col);
+    const auto first_group = static_cast<int>(col % Superblock::cols / 4);
+    unpack(superblock, layout, first_row, first_group, unpacked_[0] + block * col_multiple / 2,
+           std::ssize(unpacked_[0]));
+    // These words have the window's form already. 64 columns have every other one, pair after pair.
+    const std::uint32_t* words = superblock + layout.nibble(first_row, first_group).word;
+    for (auto& pair : positions_) {
+      for (int word = 0; word < block_words; ++word, words += 2) pair[block * block_words + word] = *words;
+    }
+  }
+  pad_positions(blocks * block_words);
 }
 
 }  // namespace spmul::cpu

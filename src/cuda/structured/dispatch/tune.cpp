@@ -1,7 +1,9 @@
 #include "cuda/structured/dispatch/tune.hpp"
 
+#include <algorithm>
 #include <memory>
-#include <numeric>
+
+#include "cuda/runtime.hpp"
 
 namespace spmul::cuda {
 namespace {
@@ -36,8 +38,7 @@ Event make_event() {
 /// A product on scratch memory and a stream of its own.
 class Bench {
  public:
-  Bench(Queue queue, const Product& product, const Hardware& hardware)
-      : queue_(queue), product_(product), hardware_(hardware) {
+  Bench(Queue queue, const Product& product) : queue_(queue), product_(product) {
     check(cudaStreamSynchronize(stream_of(queue)), "waiting for the operands");
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
@@ -47,16 +48,16 @@ class Bench {
     redirect_output();
   }
 
-  /// One call for each copy of the weight.
-  [[nodiscard]] Replay capture(const Config& config) const {
-    launch_product(queue_, product_, config, hardware_);  // A failure is clearer outside a capture.
+  /// The graph has one call for each copy of the weight.
+  [[nodiscard]] Replay capture(const Choice& choice) const {
+    launch_product(queue_, product_, choice);  // A failure is clearer outside a capture.
     check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "starting a capture");
     std::exception_ptr failure;
     try {
       Product call = product_;
       for (int copy = 0; copy < copies_; ++copy) {
         call.weight.data = weights_.get() + copy * weight_pitch_;
-        launch_product(queue_, call, config, hardware_);
+        launch_product(queue_, call, choice);
       }
     } catch (const Error&) {
       failure = std::current_exception();
@@ -87,11 +88,12 @@ class Bench {
  private:
   void copy_weight() {
     const PackedView& weight = product_.weight;
-    const std::int64_t bytes = (weight.batches - 1) * weight.batch_bytes + weight.bytes();
-    weight_pitch_ = round_up(bytes + 1, 512);
-    // A graph of few calls would mostly time its own launch, so only long calls make do with one copy.
-    const std::int64_t fewest = product_.tokens() > 1024 || bytes > 8 * hardware_.l2_bytes ? 1 : 4;
-    copies_ = static_cast<int>(std::clamp<std::int64_t>(ceil_div(4 * hardware_.l2_bytes, weight_pitch_), fewest, 64));
+    const std::int64_t bytes = packed_extent(weight), l2_bytes = card(queue_.device.index).l2_bytes;
+    weight_pitch_ = round_up(bytes + 1, 512);  // Each copy is aligned as PyTorch would allocate it, and none is empty.
+    // The copies fill L2 four times. A graph of few calls would mostly time its own launch, so only long calls make do
+    // with one copy.
+    const std::int64_t fewest = product_.tokens() > 1024 || bytes > 8 * l2_bytes ? 1 : 4;
+    copies_ = static_cast<int>(std::clamp<std::int64_t>(ceil_div(4 * l2_bytes, weight_pitch_), fewest, 64));
     weights_ = allocate(copies_ * weight_pitch_);
     for (int copy = 0; copy < copies_ && bytes > 0; ++copy) {
       check(cudaMemcpyAsync(weights_.get() + copy * weight_pitch_, weight.data, bytes, cudaMemcpyDeviceToDevice,
@@ -116,7 +118,6 @@ class Bench {
 
   Queue queue_;
   Product product_;
-  const Hardware& hardware_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Event start_ = make_event(), stop_ = make_event();
   Memory weights_, out_;
@@ -126,15 +127,15 @@ class Bench {
 
 }  // namespace
 
-std::vector<float> time_candidates(Queue queue, const Product& product, std::span<const Candidate> candidates,
-                                   const Hardware& hardware, int rounds, double round_microseconds) {
-  const Bench bench(queue, product, hardware);
-  std::vector<Replay> replays(candidates.size());
-  std::vector<std::vector<float>> samples(candidates.size());
+std::vector<float> time_choices(Queue queue, const Product& product, std::span<const Choice> choices, int rounds,
+                                double round_microseconds) {
+  const Bench bench(queue, product);
+  std::vector<Replay> replays(choices.size());
+  std::vector<std::vector<float>> samples(choices.size());
   for (int round = 0; round < rounds; ++round) {
-    for (std::size_t i = 0; i < candidates.size(); ++i) {
-      if (round == 0) replays[i] = bench.capture(candidates[i].config);
-      samples[i].push_back(bench.microseconds_a_call(replays[i], round_microseconds / candidates[i].microseconds));
+    for (std::size_t i = 0; i < choices.size(); ++i) {
+      if (round == 0) replays[i] = bench.capture(choices[i]);
+      samples[i].push_back(bench.microseconds_a_call(replays[i], round_microseconds / choices[i].microseconds));
     }
   }
   std::vector<float> medians;
@@ -145,20 +146,19 @@ std::vector<float> time_candidates(Queue queue, const Product& product, std::spa
   return medians;
 }
 
-TunedConfig find_fastest(Queue queue, const Product& product, std::vector<Candidate> candidates,
-                         const Hardware& hardware) {
+TunedConfig find_fastest(Queue queue, const Product& product, std::vector<Choice> choices) {
   // The model is never so far out that a configuration with twice the best estimate could win.
-  const Candidate by_default = candidates.front();
-  std::erase_if(candidates, [&](const Candidate& c) { return c.microseconds > 2 * by_default.microseconds; });
-  const std::vector<float> heats = time_candidates(queue, product, candidates, hardware, 1, 300);
-  for (std::size_t i = 0; i < candidates.size(); ++i) candidates[i].microseconds = heats[i];
+  const Choice by_default = choices.front();
+  std::erase_if(choices, [&](const Choice& c) { return c.microseconds > 2 * by_default.microseconds; });
+  const std::vector<float> heats = time_choices(queue, product, choices, 1, 300);
+  for (std::size_t i = 0; i < choices.size(); ++i) choices[i].microseconds = heats[i];
 
-  // The default and the best few run for longer, since short runs hide what the power limit does to the clock.
-  std::ranges::sort(candidates.begin() + 1, candidates.end(), {}, &Candidate::microseconds);
-  candidates.resize(std::min<std::size_t>(candidates.size(), 7));
-  const std::vector<float> finals = time_candidates(queue, product, candidates, hardware, 3, 4000);
+  // The default and the best six run for 4 ms at a time, since short runs hide what the power limit does to the clock.
+  std::ranges::sort(choices.begin() + 1, choices.end(), {}, &Choice::microseconds);
+  choices.resize(std::min<std::size_t>(choices.size(), 7));
+  const std::vector<float> finals = time_choices(queue, product, choices, 3, 4000);
   const auto best = std::ranges::min_element(finals) - finals.begin();
-  return {candidates[best].config, {finals[best], finals.front()}};
+  return {choices[best].config, {finals[best], finals.front()}};
 }
 
 }  // namespace spmul::cuda

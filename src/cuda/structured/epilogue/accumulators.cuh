@@ -20,13 +20,14 @@ class WarpSums {
 
  public:
   /// A chunk is a few fragments of a row.
-  static constexpr int chunk_tokens = std::min(Registers::tokens, chunk::tokens), chunk_registers = chunk_tokens / 2;
+  static constexpr int chunk_tokens = std::min(Registers::tokens, most_chunk_tokens),
+                       chunk_registers = chunk_tokens / 2;
   /// A chunk's 16-bit elements, in the order of its registers.
   using Pairs = std::uint32_t[chunk_registers / 2];
 
   __device__ __forceinline__ explicit WarpSums(Registers& held) : held_(held) {}
 
-  /// Calls visit(its four registers).
+  /// Calls `visit` with each fragment's four registers.
   template <class Visit>
   __device__ __forceinline__ void for_each_fragment(Visit visit) const {
     unrolled<registers / 4>([&](auto fragment) {
@@ -35,24 +36,24 @@ class WarpSums {
     });
   }
 
-  /// load(fragment) gives its four terms.
+  /// Adds to each fragment the four numbers that load(fragment) gives.
   template <class Number, class Load>
   __device__ __forceinline__ void add(Load load) const {
     unrolled<registers / 4>([&](auto fragment) {
-      const uint4 terms = load(fragment);
+      const uint4 addends = load(fragment);
       unrolled<4>([&](auto i) {
         constexpr int index = 4 * decltype(fragment)::value + i;
-        set<index>(get<index, Number>() + bit_cast<Number>((&terms.x)[i]));
+        set<index>(get<index, Number>() + bit_cast<Number>((&addends.x)[i]));
       });
     });
   }
 
-  /// For a plain output. Calls store(pairs, feature, token) for each chunk.
+  /// Runs the epilogue for a plain output, and calls store(pairs, feature, token) with each chunk's results.
   template <class Store>
-  __device__ __forceinline__ void finish_plainly(const Job& job, TermsView terms, Store store) const {
+  __device__ __forceinline__ void finish_plainly(const Job& job, OperandView operands, Store store) const {
     if (job.sums_are_integers) unrolled<registers>([&](auto i) { set<i>(static_cast<float>(get<i, std::int32_t>())); });
-    if (job.has_terms) {
-      job.has_token_terms ? apply_terms<true>(terms) : apply_terms<false>(terms);
+    if (job.has_epilogue) {
+      job.has_token_operands ? scale_and_add_bias<true>(operands) : scale_and_add_bias<false>(operands);
       const Activation& activation = job.epilogue.activation;
       if (activation.kind > Activation::relu || activation.scale != 1) return activate_and_store(job, store);
       if (activation.kind == Activation::relu) apply_relu(activation);
@@ -60,14 +61,14 @@ class WarpSums {
     job.out.type == Type::bf16 ? store_all<true>(store) : store_all<false>(store);
   }
 
-  /// For any output. `first` is the warp's first element.
-  __device__ __forceinline__ void finish_generally(const Job& job, TermsView terms, Origin first) const {
+  /// Runs the epilogue for any output, and stores the results. `first` is the warp's first element.
+  __device__ __forceinline__ void finish_generally(const Job& job, OperandView operands, Origin first) const {
     const int lane = threadIdx.x % 32;
     for_each_chunk([&](Chunk& sums, int feature, int token) {
       feature += lane / 4;
       token += lane % 4 * 2;
       const Origin own{first.batch, first.feature + feature, first.token + token};
-      ElementEpilogue<ChunkPlaces>(job, terms.from(feature, token), own).finish(sums);
+      ElementEpilogue<ChunkPlaces>(job, operands.from(feature, token), own).finish(sums);
     });
   }
 
@@ -109,7 +110,7 @@ class WarpSums {
     }
   }
 
-  /// Calls visit(sums, feature, token), from one loop.
+  /// Calls visit(sums, feature, token) from a loop that is not unrolled, so its code exists once.
   template <class Visit>
   __device__ __forceinline__ void for_each_chunk(Visit visit) const {
 #pragma unroll 1
@@ -120,19 +121,19 @@ class WarpSums {
     }
   }
 
-  template <bool HasTokenTerms>
-  __device__ __forceinline__ void apply_terms(TermsView terms) const {
+  template <bool HasTokenOperands>
+  __device__ __forceinline__ void scale_and_add_bias(OperandView operands) const {
     const unsigned lane = threadIdx.x % 32;
     unrolled<Registers::rows>([&](auto row) {
-      const float2* by_feature = terms.by_feature + row * Registers::row_step + lane / 4;
+      const float2* by_feature = operands.by_feature + row * Registers::row_step + lane / 4;
       const float2 features[] = {by_feature[0], by_feature[8]};
       unrolled<row_registers>([&](auto i) {
         constexpr int index = decltype(row)::value * row_registers + i;
-        if constexpr (HasTokenTerms) {
-          set<index>(
-              TermsView::apply(get<index>(), features[i / 2 % 2], terms.by_token[i / 4 * 8 + lane % 4 * 2 + i % 2]));
+        if constexpr (HasTokenOperands) {
+          set<index>(OperandView::apply(get<index>(), features[i / 2 % 2],
+                                        operands.by_token[i / 4 * 8 + lane % 4 * 2 + i % 2]));
         } else {
-          set<index>(TermsView::apply(get<index>(), features[i / 2 % 2]));
+          set<index>(OperandView::apply(get<index>(), features[i / 2 % 2]));
         }
       });
     });

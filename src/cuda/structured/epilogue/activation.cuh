@@ -17,13 +17,13 @@ __device__ __forceinline__ float logistic_of_exponent(float exponent) {
 /// max(x, 0) - |x| Q(|x|), where log2 of the normal tail Q is a minimax polynomial: within 1.5e-4 of the result for
 /// |x| < 3.5, and 3e-5 absolute everywhere.
 __device__ __forceinline__ float fast_gelu(float x) {
-  const float a = fminf(fabsf(x), 16);
+  const float a = fminf(fabsf(x), 16);  // The tail is 0 by then, and an infinity would make the product NaN.
   const float log2_tail =
       -1 + a * (-1.1491655F + a * (-0.46487313F + a * (-0.047457557F + a * (0.0055603189F + a * -0.00029084589F))));
   return ptx::max_keeping_nan(x, 0) - a * ptx::exp2_approx(log2_tail);
 }
 
-/// Without the activation's scale.
+/// Leaves out the activation's scale. core/structured/epilogue.hpp defines each kind, and explains the constants.
 template <Activation::Kind Kind, int Count>
 __device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[Count]) {
   [[maybe_unused]] constexpr float linear = -1.5957691216057308F * log2_e, cubic = 0.044715F * linear;

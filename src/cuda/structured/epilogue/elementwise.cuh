@@ -1,4 +1,4 @@
-// The epilogue for any output and any terms, in which a thread reads and writes its elements one by one.
+// The epilogue for any output and any operands, in which a thread reads and writes its elements one by one.
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
@@ -22,15 +22,15 @@ class ElementEpilogue {
   static constexpr int count = Places::count;
 
  public:
-  /// `terms` starts at the first element. Those outside the output are left alone.
-  __device__ __forceinline__ ElementEpilogue(const Job& job, TermsView terms, Origin first)
-      : job_(job), terms_(terms), first_(first) {}
+  /// `operands` starts at the first element. Those outside the output are left alone.
+  __device__ __forceinline__ ElementEpilogue(const Job& job, OperandView operands, Origin first)
+      : job_(job), operands_(operands), first_(first) {}
 
-  /// Takes raw sums, and spoils them.
+  /// `bits` holds the sums, and is overwritten with the output's elements as they are stored.
   __device__ __forceinline__ void finish(std::uint32_t (&bits)[count]) const {
     if (job_.out.type != Type::int32) {
       to_elements(bits);
-    } else if (job_.has_terms) {
+    } else if (job_.has_epilogue) {
       transform_rolled(bits, [&](std::uint32_t sum, int token, int feature) -> std::uint32_t {
         return narrow<std::int32_t>(
             job_.epilogue.apply<double>(static_cast<std::int32_t>(sum), first_.batch, token, feature));
@@ -56,7 +56,7 @@ class ElementEpilogue {
     Bits* address = &view.at<Bits>(first_.batch, first_.token, first_.feature);
 #pragma unroll
     for (int i = 0; i < count; i += Step) {
-      ptx::settle(address);
+      ptx::materialize(address);
       visit(i, address);
       address +=
           view.offset(0, Places::token(i + Step) - Places::token(i), Places::feature(i + Step) - Places::feature(i));
@@ -82,13 +82,13 @@ class ElementEpilogue {
     float values[count];
 #pragma unroll
     for (int i = 0; i < count; ++i) values[i] = ptx::to_float(bits[i], job_.sums_are_integers);
-    if (job_.has_terms) {
+    if (job_.has_epilogue) {
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        values[i] =
-            TermsView::apply(values[i], terms_.by_feature[Places::feature(i)], terms_.by_token[Places::token(i)]);
+        values[i] = OperandView::apply(values[i], operands_.by_feature[Places::feature(i)],
+                                       operands_.by_token[Places::token(i)]);
       }
-      if (job_.has_element_terms) add_element_terms(values);
+      if (job_.has_element_operands) add_element_operands(values);
       if (job_.out.type == Type::fp32 && activation.kind > Activation::relu) {
         transform_rolled(values, [&](float value, int, int) { return activate(activation, value); });
       } else {
@@ -101,7 +101,7 @@ class ElementEpilogue {
     });
   }
 
-  __device__ __forceinline__ void add_element_terms(float (&values)[count]) const {
+  __device__ __forceinline__ void add_element_operands(float (&values)[count]) const {
     const Epilogue& e = job_.epilogue;
     const bool has_element_bias = e.bias.row_stride != 0 && e.bias.col_stride != 0;
     if (!has_element_bias && !e.beta_scale.is_present()) {
@@ -114,12 +114,12 @@ class ElementEpilogue {
       }
     }
     transform_rolled(values, [&](float value, int token, int feature) {
-      if (e.c.is_present()) value += e.c_term<float>(first_.batch, token, feature);
+      if (e.c.is_present()) value += e.scaled_c<float>(first_.batch, token, feature);
       return has_element_bias ? value + e.bias.load<float>(first_.batch, token, feature) : value;
     });
   }
 
-  /// With the type known, the loads wait for memory together.
+  /// With C's type known, all the loads are issued before the first is waited for.
   template <class T>
   __device__ __forceinline__ void add_c(float (&values)[count]) const {
     BitsOf<T> loaded[count];
@@ -144,6 +144,7 @@ class ElementEpilogue {
       if constexpr (sizeof(Bits) == 4) {
         ptx::store_if(exists(i), to, {bits[i], bits[i + 1]});
       } else {
+        // The selector joins the low byte, or the low two bytes, of each word.
         ptx::store_if<2 * sizeof(Bits)>(exists(i), to,
                                         __byte_perm(bits[i], bits[i + 1], sizeof(Bits) == 1 ? 0x40 : 0x5410));
       }
@@ -151,7 +152,7 @@ class ElementEpilogue {
   }
 
   const Job& job_;
-  TermsView terms_;
+  OperandView operands_;
   Origin first_;
 };
 

@@ -1,22 +1,16 @@
 // The scales and biases of a tile's epilogue.
 #pragma once
 
-#include "cuda/structured/dispatch/tiles.hpp"
 #include "cuda/structured/job.hpp"
 #include "cuda/structured/scheduler/batched.hpp"
 
 namespace spmul::cuda {
 
-/// Some of a block's threads, and this one's place among them.
-struct Team {
-  int rank, size;
-};
-
-/// The scales and biases of a tile, from some corner on. alpha is part of the features' scales.
-struct TermsView {
+/// A tile's scales (x) and biases (y), from some corner on. The features' scales include alpha.
+struct OperandView {
   const float2 *by_feature, *by_token;
 
-  [[nodiscard]] __device__ __forceinline__ TermsView from(int feature, int token) const {
+  [[nodiscard]] __device__ __forceinline__ OperandView from(int feature, int token) const {
     return {by_feature + feature, by_token + token};
   }
 
@@ -28,30 +22,31 @@ struct TermsView {
   }
 };
 
-/// Fetched before the tile has been multiplied, so that the epilogue does not wait for memory.
+/// These are loaded into shared memory before the tile has been multiplied, so that the epilogue need not wait.
 template <int Features, int Tokens>
-struct alignas(16) Terms {
+struct alignas(16) TileOperands {
   float2 scale_and_bias[Features + Tokens];
 
-  __device__ __forceinline__ void load(const Job& job, Origin origin, Team team) {
-    static_assert(sizeof(Terms) == term_bytes(Features, Tokens));
+  /// `threads` threads call this, and `thread` counts them.
+  __device__ __forceinline__ void load(const Job& job, Origin origin, int thread, int threads) {
+    static_assert(sizeof(TileOperands) == operand_bytes(Features, Tokens));
     const Epilogue& e = job.epilogue;
 #pragma unroll 1
-    for (int i = team.rank; i < Features + Tokens; i += team.size) {
+    for (int i = thread; i < Features + Tokens; i += threads) {
       const bool is_feature = i < Features;
       const int feature = is_feature ? origin.feature + i : 0, token = is_feature ? 0 : origin.token + i - Features;
       const View& scale = is_feature ? e.feature_scale : e.token_scale;
       const bool owns_bias = is_feature ? e.bias.row_stride == 0 : e.bias.row_stride != 0 && e.bias.col_stride == 0;
-      float2 term{is_feature ? e.alpha : 1, 0};
+      float2 pair{is_feature ? e.alpha : 1, 0};
       if (feature < job.features() && token < job.tokens()) {
-        if (scale.is_present()) term.x *= scale.load<float>(origin.batch, token, feature);
-        if (e.bias.is_present() && owns_bias) term.y = e.bias.load<float>(origin.batch, token, feature);
+        if (scale.is_present()) pair.x *= scale.load<float>(origin.batch, token, feature);
+        if (e.bias.is_present() && owns_bias) pair.y = e.bias.load<float>(origin.batch, token, feature);
       }
-      scale_and_bias[i] = term;
+      scale_and_bias[i] = pair;
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ TermsView view() const {
+  [[nodiscard]] __device__ __forceinline__ OperandView view() const {
     return {scale_and_bias, scale_and_bias + Features};
   }
 };

@@ -1,4 +1,4 @@
-// How a warp of the narrow or the mma.sp kernel writes the patch that it owns.
+// How a warp of the narrow or the mma.sp kernel writes the warp tile that it owns.
 //
 // Nothing overlaps the end of a short kernel, so results go from registers straight to memory, with no barrier. For a
 // plain output, a store writes 16 elements, which are one sector, in each of 8 lines along the contiguous axis.
@@ -12,27 +12,27 @@ namespace spmul::cuda {
 template <WarpGrid Warps>
 class WarpWriter {
  public:
-  /// Works out the addresses, so a kernel that has the registers makes this while it waits for its first stage.
+  /// This works out the addresses. A kernel with registers to spare constructs it while waiting for its first stage.
   __device__ __forceinline__ WarpWriter(const Job& job, Origin tile, int warp) : job_(job), tile_(tile), warp_(warp) {
     const int lane = threadIdx.x % 32, line = lane / 4, column = lane % 2 * 8 + lane / 2 % 2 * 4;
     const int feature = tile.feature + first_feature() + (job.tokens_contiguous_in_out ? line : column);
     const int token = job.tokens_contiguous_in_out ? column : line, start = tile.token + first_token();
     features_left_ = static_cast<int>(job.features()) - feature;
-    tokens_left_ = min(static_cast<int>(job.tokens()) - start, Warps.patch_tokens()) - token;
+    tokens_left_ = min(static_cast<int>(job.tokens()) - start, Warps.warp_tokens()) - token;
     corner_ = &job.out.at<std::uint16_t>(tile.batch, start + token, feature);
-    ptx::settle(features_left_);
-    ptx::settle(tokens_left_);
-    ptx::settle(corner_);
+    ptx::materialize(features_left_);
+    ptx::materialize(tokens_left_);
+    ptx::materialize(corner_);
   }
 
   template <class Registers>
-  __device__ __forceinline__ void write(WarpSums<Registers> sums, TermsView terms) const {
-    terms = terms.from(first_feature(), first_token());
+  __device__ __forceinline__ void write(WarpSums<Registers> sums, OperandView operands) const {
+    operands = operands.from(first_feature(), first_token());
     if (!job_.is_plain) {
-      return sums.finish_generally(job_, terms,
+      return sums.finish_generally(job_, operands,
                                    {tile_.batch, tile_.feature + first_feature(), tile_.token + first_token()});
     }
-    sums.finish_plainly(job_, terms, [&](const auto& pairs, int feature, int token) {
+    sums.finish_plainly(job_, operands, [&](const auto& pairs, int feature, int token) {
       job_.tokens_contiguous_in_out ? store_along_tokens(pairs, feature, token)
                                     : store_along_features(pairs, feature, token);
     });
@@ -40,10 +40,10 @@ class WarpWriter {
 
  private:
   [[nodiscard]] __device__ __forceinline__ int first_feature() const {
-    return Warps.row_of(warp_) * Warps.patch_features();
+    return Warps.row_of(warp_) * Warps.warp_features();
   }
   [[nodiscard]] __device__ __forceinline__ int first_token() const {
-    return Warps.column_of(warp_) * Warps.patch_tokens();
+    return Warps.column_of(warp_) * Warps.warp_tokens();
   }
 
   template <int Count>

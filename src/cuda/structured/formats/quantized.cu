@@ -1,80 +1,44 @@
 // Quantizing a weight to 4 or 8 bits, and expanding it again.
-#include "core/structured/backend.hpp"
-#include "core/structured/formats/weight_quantization.hpp"
-#include "cuda/structured/cells.cuh"
-#include "cuda/structured/formats/quantized.hpp"
+#include "cuda/structured/weights/row_vector.cuh"
 
 namespace spmul::cuda {
 namespace {
 
 constexpr int warps = 16, threads = 32 * warps;
-constexpr int warp_rows = RecordLayout::rows / warps;
-constexpr int most_words = RecordLayout{8, 4}.words();
-static_assert(RecordLayout::cols == 4 * 32, "a lane takes one group of a record's row");
+constexpr int warp_rows = Superblock::rows / warps;
+constexpr int most_words = Superblock{8, 4}.words();
+static_assert(Superblock::cols == 4 * 32, "a lane takes one group of a superblock's row");
 
 template <class T>
-struct alignas(8) Group {
-  T values[4];
+using Group = RowVector<T, 4, 4 * sizeof(T)>;
 
-  /// What lies outside the matrix reads as zero.
-  __device__ __forceinline__ static Group load(const View& weight, std::int64_t batch, std::int64_t row,
-                                               std::int64_t col) {
-    Group group{};
-    if (row >= weight.rows || col >= weight.cols) return group;
-    const T* from = &weight.at<T>(batch, row, col);
-    if (is_vector(weight, from, col)) return *reinterpret_cast<const Group*>(from);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (col + i < weight.cols) group.values[i] = from[i * weight.col_stride];
-    }
-    return group;
-  }
-
-  __device__ __forceinline__ void store(const View& weight, std::int64_t batch, std::int64_t row,
-                                        std::int64_t col) const {
-    T* to = &weight.at<T>(batch, row, col);
-    if (is_vector(weight, to, col)) {
-      *reinterpret_cast<Group*>(to) = *this;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (col + i < weight.cols) to[i * weight.col_stride] = values[i];
-    }
-  }
-
- private:
-  __device__ __forceinline__ static bool is_vector(const View& weight, const T* first, std::int64_t col) {
-    return weight.col_stride == 1 && col + 4 <= weight.cols && is_aligned(first, sizeof(Group));
-  }
-};
-
-/// The records of a band that share their scales: often just one. A block takes a span at a time.
+/// A span is the neighbouring superblocks that share their scales, which is often just one. A block takes one at a
+/// time.
 struct Span {
   std::int64_t batch, row, first_col, end_col;
 
-  __host__ __device__ static int cols_of(const PackedView& packed) {
-    return round_up(packed.scale_cols, RecordLayout::cols);
+  __host__ __device__ static int cols_of(const Quantized& packed) {
+    return round_up(packed.scale_cols, Superblock::cols);
   }
-  __host__ __device__ static std::int64_t across(const PackedView& packed) {
+  __host__ __device__ static std::int64_t across(const Quantized& packed) {
     return ceil_div(packed.cols, cols_of(packed));
   }
 
-  __device__ Span(const PackedView& packed, std::int64_t index)
-      : batch(index / across(packed) / packed.bands()),
-        row(index / across(packed) % packed.bands() * RecordLayout::rows),
+  __device__ Span(const Quantized& packed, std::int64_t index)
+      : batch(index / across(packed) / packed.superblocks_down()),
+        row(index / across(packed) % packed.superblocks_down() * Superblock::rows),
         first_col(index % across(packed) * cols_of(packed)),
         end_col(std::min(first_col + cols_of(packed), std::int64_t{packed.cols})) {}
 };
 
 /// The scale of this lane's groups in a row.
 template <class T>
-__device__ __forceinline__ T find_scale(const View& weight, const PackedView& packed, const Span& span, int row,
+__device__ __forceinline__ T find_scale(const View& weight, const Quantized& packed, const Span& span, int row,
                                         int lane) {
   std::uint32_t largest = 0;
-  for (std::int64_t col = span.first_col + 4 * lane; col < span.end_col; col += RecordLayout::cols) {
-    const Group<T> group = Group<T>::load(weight, span.batch, span.row + row, col);
-    for (const T value : group.values) largest = max(largest, magnitude_key(value));
+  for (std::int64_t col = span.first_col + 4 * lane; col < span.end_col; col += Superblock::cols) {
+    const Group<T> group = Group<T>::load(weight, span.batch, span.row + row, col / 4);
+    for (const T value : group.values[0]) largest = max(largest, magnitude_key(value));
   }
   for (int distance = 1; distance < min(32, packed.scale_cols / 4); distance *= 2) {
     largest = max(largest, __shfl_xor_sync(~0U, largest, distance));
@@ -82,13 +46,13 @@ __device__ __forceinline__ T find_scale(const View& weight, const PackedView& pa
   return scale_for<T>(largest, packed.bits);
 }
 
-/// A record is put together in shared memory, so that reading follows the rows and writing follows the record.
+/// A superblock is put together in shared memory, so that reading follows the rows and writing follows the superblock.
 template <class T>
 __global__ void __launch_bounds__(threads)
-    quantize_spans(const std::int64_t spans, const View weight, const PackedView packed, const std::int64_t* veto) {
-  __shared__ std::uint32_t record[most_words];
-  if (veto != nullptr && *veto != no_bad_group) return;
-  const RecordLayout layout = packed.record();
+    quantize_spans(const std::int64_t spans, const View weight, const Quantized packed, const std::int64_t* checked) {
+  __shared__ std::uint32_t superblock[most_words];
+  if (checked != nullptr && *checked != no_bad_group) return;
+  const Superblock layout = packed.layout();
   const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * warp_rows;
   for (std::int64_t index = blockIdx.x; index < spans; index += gridDim.x) {
     const Span span(packed, index);
@@ -96,54 +60,55 @@ __global__ void __launch_bounds__(threads)
 #pragma unroll
     for (int r = 0; r < warp_rows; ++r) scales[r] = find_scale<T>(weight, packed, span, first_row + r, lane);
 
-    for (std::int64_t col = span.first_col; col < span.end_col; col += RecordLayout::cols) {
-      for (int i = threadIdx.x; i < layout.words(); i += threads) record[i] = 0;
+    for (std::int64_t col = span.first_col; col < span.end_col; col += Superblock::cols) {
+      for (int i = threadIdx.x; i < layout.words(); i += threads) superblock[i] = 0;
       __syncthreads();
 #pragma unroll
       for (int r = 0; r < warp_rows; ++r) {
-        const Group<T> group = Group<T>::load(weight, span.batch, span.row + first_row + r, col + 4 * lane);
+        const Group<T> group = Group<T>::load(weight, span.batch, span.row + first_row + r, col / 4 + lane);
         std::int8_t levels[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          levels[i] = level_of(widen<float>(group.values[i]), widen<float>(scales[r]), packed.bits);
+          levels[i] = level_of(widen<float>(group.values[0][i]), widen<float>(scales[r]), packed.bits);
         }
-        RecordGroup{record, layout, first_row + r, lane}.write(levels, scales[r].bits);
+        LevelGroup{superblock, layout, first_row + r, lane}.write(levels, scales[r].bits);
       }
       __syncthreads();
       // Each thread will clear just the words that it copies here, so no third barrier is needed.
-      std::uint32_t* to = packed.record_at(span.batch, span.row, col);
-      for (int i = threadIdx.x; i < layout.words(); i += threads) to[i] = record[i];
+      std::uint32_t* to = packed.superblock_at(span.batch, span.row, col);
+      for (int i = threadIdx.x; i < layout.words(); i += threads) to[i] = superblock[i];
     }
   }
 }
 
 template <class T>
-__global__ void dequantize_groups(const Cells cells, const PackedView packed, const View weight) {
-  cells.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
-    const RecordGroup stored = RecordGroup::at(packed, batch, row, 4 * index);
-    const T kept[2] = {value_of(stored.level(0), stored.scale<T>()), value_of(stored.level(1), stored.scale<T>())};
+__global__ void dequantize_groups(const RowGrid grid, const Quantized packed, const View weight) {
+  grid.for_each([&](std::int64_t batch, std::int64_t row, std::int64_t index) {
+    const auto [kept, nibble] = packed.group<T, 4>(batch, row, index);
     Group<T> group;
-    expand_group(kept, stored.nibble(), group.values);
-    group.store(weight, batch, row, 4 * index);
+    expand_group(kept, nibble, group.values[0]);
+    group.store(weight, batch, row, index);
   });
 }
 
 }  // namespace
 
-void launch_quantize(Queue queue, const View& weight, const PackedView& packed, const std::int64_t* veto) {
-  const std::int64_t spans = packed.batches * packed.bands() * Span::across(packed);
+void launch_compress(Queue queue, const View& weight, const Quantized& packed, PatternStatus status,
+                     const std::int64_t* checked) {
+  if (status.is_bad != nullptr || status.first_group != nullptr) launch_check(queue, weight, packed.pattern, status);
+  const std::int64_t spans = packed.batches * packed.superblocks_down() * Span::across(packed);
   if (spans == 0) return;
+  constexpr std::int64_t most_blocks = 1 << 20;  // Far more than fill a card. Blocks loop over the rest.
   const cudaLaunchConfig_t config{
-      .gridDim = dim3(std::min<std::int64_t>(spans, 1 << 20)), .blockDim = dim3(threads), .stream = stream_of(queue)};
-  visit_scale_type(packed.type, [&]<class T>() {
-    check(cudaLaunchKernelEx(&config, quantize_spans<T>, spans, weight, packed, veto), "quantizing a weight");
+      .gridDim = dim3(std::min(spans, most_blocks)), .blockDim = dim3(threads), .stream = stream_of(queue)};
+  packed.visit_elements([&]<class T, int>() {
+    check(cudaLaunchKernelEx(&config, quantize_spans<T>, spans, weight, packed, checked), "quantizing a weight");
   });
 }
 
-void launch_dequantize(Queue queue, const PackedView& packed, const View& weight) {
-  visit_scale_type(packed.type, [&]<class T>() {
-    Cells{weight.batches, weight.rows, packed.groups()}.launch(queue, dequantize_groups<T>, packed, weight);
-  });
+void launch_expand(Queue queue, const Quantized& packed, const View& weight) {
+  packed.visit_elements(
+      [&]<class T, int>() { Group<T>::grid_of(weight).launch(queue, dequantize_groups<T>, packed, weight); });
 }
 
 }  // namespace spmul::cuda

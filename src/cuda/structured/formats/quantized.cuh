@@ -1,36 +1,37 @@
-// A thread's share of a quantized weight's record, and its unpacking into the operands of four sparse instructions.
+// A thread's share of a quantized weight's superblock, and its unpacking into the operands of four sparse instructions.
 #pragma once
 
-#include "core/structured/formats/two_four.hpp"
+#include "core/structured/formats/quantized.hpp"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/memory.cuh"
 
 namespace spmul::cuda {
 
-inline constexpr int record_steps = RecordLayout::cols / 32;
+/// A step is one sparse instruction along k, which takes 32 columns of 16-bit elements.
+inline constexpr int superblock_steps = Superblock::cols / 32;
 
 template <Type Element, int Bits>
-class RecordShare {
+class LevelFragments {
   using Pair = std::conditional_t<Element == Type::bf16, __nv_bfloat162, __half2>;
 
  public:
-  /// `thread` counts as in a warpgroup: 32 for each 16 rows of the record.
-  __device__ __forceinline__ RecordShare(ptx::SharedAddress record, int scales, unsigned thread) {
-    constexpr RecordLayout layout{Bits, 1};
+  /// `thread` counts as in a warpgroup: 32 for each 16 rows of the superblock.
+  __device__ __forceinline__ LevelFragments(ptx::SharedAddress superblock, int scales, unsigned thread) {
+    constexpr Superblock layout{Bits, 1};
 #pragma unroll
     for (int i = 0; i < Bits / 4; ++i)
-      levels_[i] = ptx::load_shared_vector(record + 16 * (i * layout.threads + thread));
-    words_ = ptx::load_shared_pair(record + 4 * layout.metadata_start() + 8 * thread);
+      levels_[i] = ptx::load_shared_vector(superblock + 16 * (i * layout.threads + thread));
+    words_ = ptx::load_shared_pair(superblock + 4 * layout.metadata_start() + 8 * thread);
 #pragma unroll
-    for (int step = 0; step < record_steps; ++step) {
+    for (int step = 0; step < superblock_steps; ++step) {
       scales_[step] = ptx::load_shared(
-          record + 4 * (layout.scales_start() + step * scales / record_steps * (layout.rows / 2) + thread / 4));
+          superblock + 4 * (layout.scales_start() + step * scales / superblock_steps * (layout.rows / 2) + thread / 4));
     }
   }
 
-  /// For selector step % 2.
+  /// A step's metadata, for the sparsity selector step % 2.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t word(int step) const {
-    return metadata::legal_word(step < 2 ? words_.x : words_.y);
+    return legal_word(step < 2 ? words_.x : words_.y);
   }
 
   __device__ __forceinline__ void unpack(int step, std::uint32_t (&operand)[4]) const {
@@ -48,6 +49,7 @@ class RecordShare {
   /// Converting would run at a quarter of the rate. So a level goes into the low bits of a number whose last place is
   /// 1, with its sign flipped, and the offset is taken away again.
   __device__ __forceinline__ static Pair to_floats(std::uint32_t two_levels) {
+    // 0x4300 is 128 in bf16, and 0x6400 is 1024 in fp16.
     constexpr std::uint32_t both = 0x10001, unit = both * (Element == Type::bf16 ? 0x4300 : 0x6400);
     constexpr std::uint32_t sign = both << (Bits - 1), mask = both * ((1 << Bits) - 1);
     if constexpr (Element == Type::bf16 && Bits == 8) {
@@ -62,12 +64,12 @@ class RecordShare {
 
   uint4 levels_[Bits / 4];
   uint2 words_;
-  std::uint32_t scales_[record_steps];
+  std::uint32_t scales_[superblock_steps];
 };
 
 /// Calls `function.template operator()<Element, Bits>()` for a quantized weight.
 template <class Function>
-__device__ __forceinline__ void visit_levels(const PackedLayout& weight, Function function) {
+__device__ __forceinline__ void visit_levels(const PackedView& weight, Function function) {
   if (weight.type == Type::bf16) {
     weight.bits == 4 ? function.template operator()<Type::bf16, 4>() : function.template operator()<Type::bf16, 8>();
   } else {

@@ -7,7 +7,7 @@
 #include "core/error.hpp"
 #include "core/structured/product.hpp"
 #include "cuda/card.hpp"
-#include "cuda/structured/dispatch/tiles.hpp"
+#include "cuda/structured/tile.hpp"
 
 namespace spmul::cuda {
 
@@ -16,8 +16,8 @@ struct Origin {
   int batch, feature, token;
 };
 
-/// Divides numbers below 2^31 by multiplying. A GPU has no division, and a short kernel waits for its first tile's
-/// place.
+/// Divides numbers below 2^31 by multiplying. A GPU has no divider, and a short kernel cannot start until it knows
+/// where its tile is.
 class Divisor {
  public:
   explicit Divisor(std::int64_t value = 1)
@@ -25,7 +25,7 @@ class Divisor {
         shift_(31 + std::bit_width(value_ - 1)),
         multiplier_(ceil_div(std::uint64_t{1} << shift_, value_)) {}
 
-  /// Returns the quotient, and leaves the remainder.
+  /// Returns the quotient, and leaves the remainder in `number`.
   SPMUL_HOST_DEVICE std::uint32_t divide(std::uint32_t& number) const {
     const auto quotient = static_cast<std::uint32_t>(std::uint64_t{number} * multiplier_ >> shift_);
     number -= quotient * value_;
@@ -51,7 +51,7 @@ class Schedule {
     require(steps * config.cluster_size() <= most_blocks, "out has ", steps,
             " tiles, more than one launch can hold; multiply fewer batches at a time");
     steps_ = static_cast<int>(steps);
-    // The patch reads least when it takes as many bytes of weight as of x, and a feature has 9/16 of a token's.
+    // The patch reads least when it takes as many bytes of weight as of x, and a feature has 9/16 of a token's bytes.
     const double best_features = std::sqrt(16.0 / 9 * blocks_at_once * config.tile_features * config.tile_tokens);
     const auto groups = std::max<std::int64_t>(std::lround(static_cast<double>(product.features()) / best_features), 1);
     group_width_ = x_stays_in_l2 ? 1 : ceil_div(feature_steps, groups);
@@ -73,7 +73,7 @@ class Schedule {
   }
 
  private:
-  /// Leaves a persistent block room to count past the end.
+  /// A persistent block counts past the last step by up to the size of the grid, and must stay within an int.
   static constexpr std::int64_t most_blocks = (std::int64_t{1} << 31) - 65536;
 
   std::uint32_t step_features_, step_tokens_;
@@ -82,14 +82,14 @@ class Schedule {
   int steps_ = 0;
 };
 
-/// How the blocks of a cluster share a tile's stages along k, and then the adding up of its rows of warps.
-struct Split {
+/// How the blocks of a cluster divide a tile's stages along k, and which of them adds up each row of warps.
+struct SplitK {
   int parts;
   std::array<int, Card::max_cluster + 1> starts{};  ///< The first stage of each part, and the last one's end.
   int owned_rows;
   std::array<std::uint8_t, WarpGrid::most_warps> owners{};
 
-  Split(std::int64_t k_stages, int part_count, WarpGrid warps)
+  SplitK(std::int64_t k_stages, int part_count, WarpGrid warps)
       : parts(part_count), owned_rows(warps.owned_rows(parts)) {
     for (int part = 0; part <= parts; ++part) starts.at(part) = static_cast<int>(k_stages * part / parts);
     for (int row = 0; row < warps.along_features; ++row) owners.at(row) = row / owned_rows;

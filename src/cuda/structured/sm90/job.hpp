@@ -3,45 +3,48 @@
 
 #include <cuda.h>
 
-#include "cuda/structured/dispatch/tiles.hpp"
-#include "cuda/structured/job.hpp"
 #include "cuda/structured/scheduler/batched.hpp"
+#include "cuda/structured/sm90/tiles.hpp"
 
 namespace spmul::cuda {
 
-/// TMA's boxes have at most 256 rows, and the blocks that share a tile's values fetch a part each.
-constexpr int value_boxes(HopperTile tile, int cluster_tokens) {
-  return std::max(cluster_tokens, ceil_div(tile.features, 256));
-}
+/// An axis of a tensor map. One with stride 0 is broadcast, and the kernels address it at 0.
+struct TensorAxis {
+  std::int64_t size, stride_bytes;
+  int box;
+};
 
-/// A quantized weight's records arrive in place of the metadata, in lines of this size.
-inline constexpr int record_line_bytes = 128;
+/// Maps a tensor of 32-bit words, whose first axis is the contiguous one.
+CUtensorMap map_words(const void* data, const std::array<TensorAxis, 4>& axes);
+/// Maps a matrix in boxes of `lines` rows of `line_bytes`, swizzled at that width.
+CUtensorMap map_matrix(const View& view, int lines, int line_bytes);
 
-/// A band's lines in a stage.
-constexpr int record_lines(HopperTile tile, const PackedLayout& weight) {
-  return tile.depth / slices_per_record * (weight.record().bytes() / record_line_bytes);
-}
+/// A weight's plain values, if it has any, and the rest of it.
+struct WeightMaps {
+  CUtensorMap values{}, encoded{};
+};
 
 struct HopperJob {
-  CUtensorMap values{}, metadata{}, x{}, out{};
-  /// For the last tokens, when they do not fill a box. TMA is slower at zeroing a row than at fetching it, and a stale
-  /// row reaches only sums that are never written.
+  WeightMaps weight;
+  CUtensorMap x{}, out{};
+  /// This maps the last tokens, when they do not fill a box. TMA is slower at zeroing a row than at fetching it, and a
+  /// stale row reaches only sums that are never written.
   CUtensorMap last_x{};
   Job job;
   Schedule schedule;
   Config config;
-  Split split;
-  int weight_pitch;
-  int weight_bytes;  ///< In a stage.
+  SplitK split;
+  int weight_pitch, weight_bytes;  ///< The size of a stage's buffer for the weight, and how much of it is loaded.
   bool tokens_contiguous_in_x;
   bool weight_is_streamed;  ///< Nothing reads it again, once the blocks that run together have.
-  int slots = 0;            ///< The wide kernel's, for each warpgroup; 0 if it does not store through TMA.
-  int inbox_offset = 0;     ///< The narrow kernel's, from its first stage.
+  int store_buffers = 0;    ///< How many each warpgroup of the wide kernel has, or 0 if it does not store through TMA.
+  int split_k_offset = 0;   ///< Where the narrow kernel's split-k buffer lies, from the first stage.
 
-  HopperJob(const Product& product, const Config& chosen, HopperTile tile, const Card& card, int blocks_at_once);
+  HopperJob(const Product& product, const WeightMaps& maps, StagedWeight staged, const Config& chosen, HopperTile tile,
+            const Card& card, int blocks_at_once);
 
   /// Lets the wide kernel store through TMA.
-  void map_output(int slot_count);
+  void map_output(int buffers);
 
   [[nodiscard]] constexpr int cluster_tiles() const { return config.cluster_features * config.cluster_tokens; }
 };

@@ -1,7 +1,8 @@
-// The ring of stages between a Hopper kernel's producer and its consumers, and a block's place in its cluster.
+// What a Hopper kernel's producer and consumers share: the block's place in its cluster, and the pipeline of stages.
 #pragma once
 
-#include "cuda/ptx/sync.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/structured/epilogue/operands.cuh"
 #include "cuda/structured/sm90/job.hpp"
 
@@ -31,17 +32,17 @@ struct ClusterPlace {
 };
 
 template <HopperTile Tile>
-struct alignas(1024) SharedHeader {
+struct alignas(swizzle_period) SharedHeader {
   ptx::Barrier full[HopperTile::most_stages], empty[HopperTile::most_stages];
-  ptx::Barrier terms_full, terms_empty;         ///< The wide kernel's.
-  ptx::Barrier received[WarpGrid::most_warps];  ///< The narrow kernel's.
-  Terms<Tile.features, Tile.tokens> terms;
+  ptx::Barrier operands_full, operands_empty;   ///< Only the wide kernel uses these,
+  ptx::Barrier received[WarpGrid::most_warps];  ///< and only the narrow kernel these.
+  TileOperands<Tile.features, Tile.tokens> operands;
 
-  /// One thread calls this. A stage is free once every consumer warp that its loads reach has let go of it.
-  __device__ __forceinline__ void init_ring(const HopperJob& launch) {
+  /// One thread calls this. A stage is free once every consumer warp that its loads reach has released it.
+  __device__ __forceinline__ void init_pipeline(const HopperJob& launch) {
     static_assert(sizeof(SharedHeader) == Tile.header_bytes());
 #pragma unroll 2
-    for (int stage = 0; stage < launch.config.stages * Tile.handovers(); ++stage) {
+    for (int stage = 0; stage < launch.config.stages * Tile.substages(); ++stage) {
       full[stage].init(1);
       empty[stage].init(4 * Tile.consumers() * launch.cluster_tiles());
     }
@@ -58,18 +59,18 @@ __device__ __forceinline__ SharedHeader<Tile>& shared_header() {
   return *reinterpret_cast<SharedHeader<Tile>*>(hopper_shared);
 }
 
-/// A position in the ring.
+/// A thread's position in the pipeline.
 template <HopperTile Tile>
-class Cursor {
+class PipelineState {
  public:
-  /// The parity of the laps done.
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t lap() const { return lap_; }
+  /// The parity of the passes made over the stages.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t phase() const { return phase_; }
 
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& full(int handover) const {
-    return shared_header<Tile>().full[stage_ * Tile.handovers() + handover];
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& full(int substage) const {
+    return shared_header<Tile>().full[stage_ * Tile.substages() + substage];
   }
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& empty(int handover) const {
-    return shared_header<Tile>().empty[stage_ * Tile.handovers() + handover];
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& empty(int substage) const {
+    return shared_header<Tile>().empty[stage_ * Tile.substages() + substage];
   }
 
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress x() const { return start() + stage_ * Tile.x_bytes(); }
@@ -82,15 +83,45 @@ class Cursor {
     if (++weight_buffer_ == Tile.weight_buffers(stages)) weight_buffer_ = 0;
     if (++stage_ == stages) {
       stage_ = 0;
-      lap_ ^= 1;
+      phase_ ^= 1;
     }
+  }
+
+  /// A consumer warp calls this, to tell every producer that writes to this block's stage.
+  __device__ __forceinline__ void release(const HopperJob& launch, int first_peer, int substage = 0) {
+    if (const int lane = threadIdx.x % 32; lane < launch.cluster_tiles())
+      empty(substage).arrive_in_block(first_peer + lane);
+    if (substage == Tile.substages() - 1) advance(launch.config.stages);
   }
 
  private:
   __device__ __forceinline__ static ptx::SharedAddress start() { return shared_header<Tile>().stages(); }
 
   int stage_ = 0, weight_buffer_ = 0;
-  std::uint32_t lap_ = 0;
+  std::uint32_t phase_ = 0;
 };
+
+/// A consumer warp's sums, as WarpSums takes them. Those of m-tile m start at register m * Tile.tokens / 2.
+template <HopperTile Tile>
+struct Accumulators {
+  static constexpr int rows = Tile.m_tiles(), row_step = wgmma_m, tokens = Tile.tokens;
+
+  template <int Index>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t get() const {
+    return ptx::accumulator<Index>();
+  }
+  template <int Index>
+  __device__ __forceinline__ void set(std::uint32_t bits) {
+    ptx::set_accumulator<Index>(bits);
+  }
+};
+
+// Each format's file defines these two. WeightBoxes makes the weight's tensor maps, and steps along k for the producer
+// with prefetch(), load() and advance(). Consumer::multiply(stages) leaves the sums over the next stages, of which
+// there is at least one, in the accumulators. The weight is wgmma's A, and the tokens are its N.
+template <HopperTile Tile, class Format = FormatOf<Tile>>
+class WeightBoxes;
+template <HopperTile Tile, class Format = FormatOf<Tile>>
+class Consumer;
 
 }  // namespace spmul::cuda

@@ -1,28 +1,27 @@
 // Pruning, by strips and by tiles.
-#include "cuda/structured/kernels.hpp"
-#include "cuda/structured/strip.cuh"
+#include "cuda/structured/weights/row_vector.cuh"
 
 namespace spmul::cuda {
 namespace {
 
 template <class T, int Size>
-__global__ void prune_strips(const Cells cells, const View weight, const View pruned) {
-  cells.for_each([&](unsigned batch, unsigned row, unsigned index) {
-    auto strip = Strip<T, Size>::load(weight, batch, row, index);
+__global__ void prune_strips(const RowGrid grid, const View weight, const View pruned) {
+  grid.for_each([&](unsigned batch, unsigned row, unsigned index) {
+    auto vector = RowVector<T, Size>::load(weight, batch, row, index);
 #pragma unroll
-    for (auto& group : strip.values) {
+    for (auto& group : vector.values) {
       const std::uint32_t mask = strip_mask(group);
 #pragma unroll
       for (int i = 0; i < Size; ++i) group[i] = (mask >> i & 1) != 0 ? group[i] : T{};
     }
-    strip.store(pruned, batch, row, index);
+    vector.store(pruned, batch, row, index);
   });
 }
 
 /// The search over masks is long, so one kernel serves every type of a width.
 template <class Bits, int Size>
-__global__ void prune_tiles(const Cells cells, const View weight, const View pruned) {
-  cells.for_each([&](std::int64_t batch, std::int64_t tile_row, std::int64_t tile_col) {
+__global__ void prune_tiles(const RowGrid grid, const View weight, const View pruned) {
+  grid.for_each([&](std::int64_t batch, std::int64_t tile_row, std::int64_t tile_col) {
     const auto for_each_element = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < Size * Size; ++i) {
@@ -51,9 +50,9 @@ __global__ void prune_tiles(const Cells cells, const View weight, const View pru
 void launch_prune(Queue queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method) {
   visit_group(weight.type, pattern, [&]<class T, int Size>() {
     if (method == PruneMethod::strip) {
-      Strip<T, Size>::cells_of(weight).launch(queue, prune_strips<T, Size>, weight, pruned);
+      RowVector<T, Size>::grid_of(weight).launch(queue, prune_strips<T, Size>, weight, pruned);
     } else {
-      const Cells tiles{weight.batches, ceil_div(weight.rows, Size), ceil_div(weight.cols, Size)};
+      const RowGrid tiles{weight.batches, ceil_div(weight.rows, Size), ceil_div(weight.cols, Size)};
       tiles.launch(queue, prune_tiles<BitsOf<T>, Size>, weight, pruned);
     }
   });

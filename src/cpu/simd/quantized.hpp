@@ -1,5 +1,5 @@
 // Between 16-bit values and the levels of a quantized weight, with the arithmetic of
-// core/structured/formats/weight_quantization.hpp.
+// core/structured/formats/quantized.hpp.
 #pragma once
 
 #include "cpu/simd/elements.hpp"
@@ -33,18 +33,18 @@ struct Levels {
   }
 
   template <int Bits>
-  static void unpack_block(const std::uint32_t* record, int scales, int first_row, int first_group, T* values,
+  static void unpack_block(const std::uint32_t* superblock, int scales, int first_row, int first_group, T* values,
                            std::ptrdiff_t stride) {
     using Quad [[gnu::vector_size(16)]] = std::uint32_t;
-    constexpr RecordLayout fixed{Bits, 1};
-    constexpr int pairs = Strip::rows / 2, groups = Strip::col_multiple / 4;
-    const auto row_of = [](int pair) { return pair + pair / Strip::pair_distance * Strip::pair_distance; };
+    constexpr Superblock fixed{Bits, 1};
+    constexpr int pairs = Window::rows / 2, groups = Window::col_multiple / 4;
+    const auto row_of = [](int pair) { return pair + pair / Window::pair_distance * Window::pair_distance; };
 
     // Four neighbouring groups lie in four threads' words. Side by side, each 16 bits start with the next kept level of
     // a row, and then that of the row 8 below. All are stored first, since a load waits for narrower stores to finish.
     std::uint16_t ordered[pairs][2 * groups];
     for (int pair = 0; pair < pairs; ++pair) {
-      const std::uint32_t* words = record + fixed.level(first_row + row_of(pair), first_group, 0).word;
+      const std::uint32_t* words = superblock + fixed.level(first_row + row_of(pair), first_group, 0).word;
 #pragma GCC unroll 4
       for (int group = 0; group < groups; group += 4) {
         const auto word = [&](int next) { return words[fixed.level(0, group + next, 0).word]; };
@@ -54,11 +54,12 @@ struct Levels {
     for (int pair = 0; pair < pairs; ++pair) {
 #pragma GCC unroll 2
       for (int group = 0; group < groups; group += 8) {
-        const Field field = RecordLayout{Bits, scales}.scale(first_row + row_of(pair), first_group + group);
+        const Field field = Superblock{Bits, scales}.scale(first_row + row_of(pair), first_group + group);
 #pragma GCC unroll 2
         for (int below = 0; below < 2; ++below) {
-          const auto scale = widen<float>(bit_cast<T>(static_cast<std::uint16_t>(record[field.word] >> 16 * below)));
-          T* row = values + (row_of(pair) + below * Strip::pair_distance) * stride;
+          const auto scale =
+              widen<float>(bit_cast<T>(static_cast<std::uint16_t>(superblock[field.word] >> 16 * below)));
+          T* row = values + (row_of(pair) + below * Window::pair_distance) * stride;
           for (int i = 2 * group; i < 2 * group + 16; i += lanes) {
             const auto on_top = reinterpret_cast<Ints>(load_extended(ordered[pair] + i) << (32 - Bits - below * Bits));
             store_floats(row + i, __builtin_convertvector(on_top >> (32 - Bits), Floats) * scale);
@@ -68,15 +69,15 @@ struct Levels {
     }
   }
 
-  static void unpack(const std::uint32_t* record, RecordLayout layout, int first_row, int first_group, void* values,
+  static void unpack(const std::uint32_t* superblock, Superblock layout, int first_row, int first_group, void* values,
                      std::ptrdiff_t stride) {
-    (layout.bits == 4 ? unpack_block<4> : unpack_block<8>)(record, layout.scales, first_row, first_group,
+    (layout.bits == 4 ? unpack_block<4> : unpack_block<8>)(superblock, layout.scales, first_row, first_group,
                                                            static_cast<T*>(values), stride);
   }
 };
 
 inline LevelKernels level_kernels(Type type) {
-  return visit_scale_type(type, []<class T>() {
+  return Quantized{{type}}.visit_elements([]<class T, int>() {
     return LevelKernels{Levels<T>::largest_key, Levels<T>::from_values, Levels<T>::to_values, Levels<T>::unpack};
   });
 }

@@ -5,9 +5,8 @@
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
-#include "cuda/structured/dispatch/tiles.hpp"
-#include "cuda/structured/job.hpp"
 #include "cuda/structured/scheduler/batched.hpp"
+#include "cuda/structured/sm80/tiles.hpp"
 
 namespace spmul::cuda {
 
@@ -63,111 +62,10 @@ class RowCopier {
   int rows_left_;
 };
 
-/// A stage's metadata is a patch of 32 rows for each block along k and each 32 features. Each thread copies 16 bytes.
-template <MmaTile Tile>
-class MetadataCopier {
-  static constexpr int patch_rows = 32, patch_words = 64, patches = Tile.features / patch_rows;
-  static_assert(2 * Tile.depth() * patches * patch_words / 4 <= MmaTile::threads);
-
- public:
-  __device__ __forceinline__ MetadataCopier(const PackedView& weight, Origin origin, int k_stage) {
-    const int patch = threadIdx.x / (patch_words / 4), word = threadIdx.x % (patch_words / 4) * 4;
-    stage_blocks_ = Tile.depth() * metadata_blocks_per_slice(weight.type);
-    const int block = k_stage * stage_blocks_ + patch / patches, row = origin.feature + patch % patches * patch_rows;
-    from_ = weight.words(origin.batch) + weight.word_of(row, std::int64_t{block} * metadata::block_groups) +
-            (weight.is_eight_bit() ? word : word / 32 * metadata::half_words + word % 32);
-    step_ = weight.block_start(0, stage_blocks_);
-    blocks_left_ = static_cast<int>(weight.col_blocks()) - block;
-    has_work_ = patch / patches < stage_blocks_;
-  }
-
-  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress to) {
-    if (has_work_) ptx::copy_async(to + 16 * threadIdx.x, from_, blocks_left_ > 0);
-    from_ += step_;
-    blocks_left_ -= stage_blocks_;
-  }
-
-  /// Where a lane finds its word for the 16 rows from `feature`, in bytes.
-  __device__ __forceinline__ static int offset_of(bool eight_bit, int block, int feature, int lane) {
-    const int word = metadata::word_of_lane(eight_bit, feature % patch_rows, lane);
-    return 4 * ((block * patches + feature / patch_rows) * patch_words + word / metadata::half_words * 32 +
-                word % metadata::half_words);
-  }
-
- private:
-  const std::uint32_t* from_;
-  std::int64_t step_;
-  int stage_blocks_, blocks_left_;
-  bool has_work_;
-};
-
-template <MmaTile Tile>
-class KeptCopier {
-  static constexpr int row_bytes = Tile.depth() * slice_value_bytes;
-
- public:
-  __device__ __forceinline__ KeptCopier(const PackedView& weight, Origin origin, int k_stage)
-      : values_(weight.values(origin.batch, origin.feature), weight.row_bytes(), weight.rows - origin.feature, k_stage),
-        metadata_(weight, origin, k_stage) {}
-
-  __device__ __forceinline__ void prefetch() const { values_.prefetch(); }
-
-  template <bool IsWhole>
-  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const PackedView& weight, int k_stage) {
-    if constexpr (IsWhole) {
-      values_.copy_whole(stage + Tile.values_start());
-    } else {
-      values_.copy_part(stage + Tile.values_start(), weight.row_bytes() - std::int64_t{k_stage} * row_bytes);
-    }
-    values_.advance();
-    metadata_.copy_and_advance(stage + Tile.metadata_start());
-  }
-
- private:
-  RowCopier<Tile.features, row_bytes> values_;
-  MetadataCopier<Tile> metadata_;
-};
-
-/// A quantized weight's share of a stage is one run of records for each band. The bands divide the threads.
-template <MmaTile Tile>
-class RecordCopier {
-  static constexpr int band_threads = MmaTile::threads / (Tile.features / RecordLayout::rows), step = 16 * band_threads;
-  static constexpr int most_bytes = Tile.k_warps() * RecordLayout{8, 4}.bytes();
-
- public:
-  __device__ __forceinline__ RecordCopier(const PackedView& weight, Origin origin, int k_stage)
-      : run_bytes_(Tile.k_warps() * weight.record().bytes()) {
-    // A band beyond the last repeats it.
-    const int row = min(origin.feature + band() * RecordLayout::rows, static_cast<int>(weight.rows) - 1);
-    from_ = reinterpret_cast<const std::byte*>(weight.record_at(origin.batch, row, 0)) +
-            std::int64_t{k_stage} * run_bytes_ + byte();
-  }
-
-  __device__ __forceinline__ void prefetch() const { ptx::prefetch_to_l2(from_); }
-
-  template <bool IsWhole>
-  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const PackedView& weight, int k_stage) {
-    const ptx::SharedAddress to = stage + Tile.metadata_start() + band() * run_bytes_ + byte();
-#pragma unroll
-    for (int i = 0; i < most_bytes; i += step) {
-      if (byte() + i >= run_bytes_) break;
-      if constexpr (IsWhole) {
-        ptx::copy_async(to + i, from_ + i);
-      } else {
-        const std::int64_t bytes = (weight.band_records() - k_stage * Tile.k_warps()) * weight.record().bytes();
-        ptx::copy_async(to + i, from_ + i, byte() + i < bytes);
-      }
-    }
-    from_ += run_bytes_;
-  }
-
- private:
-  __device__ __forceinline__ static int band() { return threadIdx.x / band_threads; }
-  __device__ __forceinline__ static int byte() { return threadIdx.x % band_threads * 16; }
-
-  const std::byte* from_;
-  int run_bytes_;
-};
+/// Each format's file defines its copier. That has prefetch(), and copy_and_advance<IsWhole>(stage, weight, k_stage),
+/// where a whole stage lies inside the weight along k.
+template <MmaTile Tile, class Format = FormatOf<Tile>>
+class WeightCopier;
 
 /// Fetches x an element at a time, for any strides. Neighbouring lanes follow the axis whose elements lie closer.
 template <class Bits>
@@ -201,11 +99,11 @@ class MmaLoader {
   static constexpr int x_row_bytes = Tile.depth() * slice_bytes;
 
  public:
-  /// For the stages from `first` to `end` along k.
+  /// Loads the stages from `first` to `end` along k.
   __device__ __forceinline__ MmaLoader(const Job& job, Origin origin, int first, int end)
       : job_(job),
         origin_(origin),
-        weight_(job.weight, origin, first),
+        weight_({job.weight}, origin, first),
         x_(static_cast<const std::byte*>(job.x.data) +
                job.x.offset(origin.batch, origin.token, 0) * size_of(job.x.type),
            job.x.row_stride * size_of(job.x.type), job.tokens() - origin.token, first),
@@ -224,10 +122,10 @@ class MmaLoader {
   template <class Bits>
   __device__ __forceinline__ void load_next(ptx::SharedAddress stage) {
     if (k_stage_ < whole_end_) {
-      weight_.template copy_and_advance<true>(stage, job_.weight, k_stage_);
+      weight_.template copy_and_advance<true>(stage, {job_.weight}, k_stage_);
       x_.copy_whole(stage);
     } else if (k_stage_ < end_) {
-      weight_.template copy_and_advance<false>(stage, job_.weight, k_stage_);
+      weight_.template copy_and_advance<false>(stage, {job_.weight}, k_stage_);
       load_irregular_x<Bits>(stage);
     }
     ptx::commit_copies();
@@ -247,7 +145,7 @@ class MmaLoader {
 
   const Job& job_;
   Origin origin_;
-  std::conditional_t<Tile.is_quantized, RecordCopier<Tile>, KeptCopier<Tile>> weight_;
+  WeightCopier<Tile> weight_;
   RowCopier<Tile.tokens, x_row_bytes> x_;
   int k_stage_, end_;
   int whole_end_;  ///< The stages before this are whole and aligned.

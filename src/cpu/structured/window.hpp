@@ -14,29 +14,44 @@ namespace spmul::cpu {
 /// its own, where 1:2 is a case of 2:4. A word has two bits for each of 8 kept values of a row, and then those of the
 /// row 8 below. Such rows are a pair.
 ///
-/// Of a quantized weight it holds the kept values too, in the weight's type. So every kernel multiplies by those.
-class Strip {
+/// A format that does not store plain values unpacks them into the window too. So no kernel knows the format.
+class Window {
  public:
   static constexpr int rows = 32, most_cols = 4096, col_multiple = 64;
   static constexpr int word_values = 8, pair_distance = 8;
 
-  static int most_cols_of(const PackedView& weight) { return weight.is_quantized() ? most_unpacked_cols : most_cols; }
+  static int most_cols_of(const PackedView& weight) {
+    return visit_format(weight, [](const auto& format) { return deepest(format); });
+  }
 
   /// `depth` is a multiple of col_multiple, and at most most_cols_of(weight).
-  Strip(const PackedView& weight, const Tile& tile, int depth);
+  Window(const PackedView& weight, const Tile& tile, int depth) : weight_(weight), tile_(tile), depth_(depth) {}
 
-  /// `feature` counts from the tile's first, in whole strips.
-  void move_to(int feature, std::int64_t col);
+  /// `feature` counts from the tile's first, in whole windows.
+  [[gnu::noinline]] void move_to(int feature, std::int64_t col) {
+    kept_ = round_up(cols_from(col), group_size_of(weight_.pattern)) / 2;
+    prefetched_blocks_ = 0;
+    visit_format(weight_, [&](const auto& format) { load(format, feature, col); });
+  }
 
   /// Asks the cache for the next of `parts` equal parts of the next window's metadata. It lies in short runs, a page or
   /// more apart, which no hardware prefetcher follows.
-  void prefetch_next_positions(int parts);
+  [[gnu::noinline]] void prefetch_next_positions(int parts) {
+    const int end = std::min(next_.blocks, prefetched_blocks_ + ceil_div(next_.blocks, parts));
+    for (; prefetched_blocks_ < end; ++prefetched_blocks_) {
+      const std::uint32_t* block = next_.words + prefetched_blocks_ * block_stride_;
+      for (const std::uint32_t* run : {block, block + second_run_}) {
+        // A run of 32 words may touch three cache lines.
+        for (const int word : {0, 16, 31}) __builtin_prefetch(run + word, 0, 2);
+      }
+    }
+  }
 
   [[nodiscard]] int cols_from(std::int64_t col) const {
     return static_cast<int>(std::min<std::int64_t>(depth_, weight_.cols - col));
   }
   [[nodiscard]] int rows_inside() const { return here_.rows; }
-  [[nodiscard]] int kept() const { return kept_; }  ///< In each row.
+  [[nodiscard]] int kept() const { return kept_; }  ///< How many values each row has.
 
   /// Rows past the weight's end repeat its last. Those from 32 up are the next window's, for prefetching.
   [[nodiscard]] const std::byte* values(int row) const {
@@ -51,7 +66,7 @@ class Strip {
   static constexpr unsigned first_bit(unsigned row) { return row / pair_distance % 2 * 2 * word_values; }
 
  private:
-  static constexpr int most_unpacked_cols = 1024;
+  static constexpr int most_unpacked_cols = 1024;  // 32 KiB of values, which the first-level cache holds.
 
   struct Place {
     const std::byte* values = nullptr;
@@ -59,17 +74,24 @@ class Strip {
     int rows = 0, blocks = 0;
   };
 
-  [[nodiscard]] Place place_of(int feature, std::int64_t col) const;
-  void copy_positions();
-  void unpack_records(int feature, std::int64_t col);
+  // Each format's file defines its load.
+  static int deepest(const TwoFour& /*weight*/) { return most_cols; }
+  void load(const TwoFour& weight, int feature, std::int64_t col);
+  static int deepest(const Quantized& /*weight*/) { return most_unpacked_cols; }
+  void load(const Quantized& weight, int feature, std::int64_t col);
 
-  /// The spare cache line also keeps the pairs in different cache sets.
+  /// The widest vector of values may reach four words beyond those that were filled.
+  void pad_positions(int filled) {
+    for (auto& words : positions_) std::fill_n(words + filled, 4, padding_word);
+  }
+
+  /// Each row has a spare cache line, for loads that overrun and to keep the rows in different cache sets.
   alignas(64) std::uint32_t positions_[rows / 2][most_cols / 2 / word_values + 16];
   alignas(64) std::uint16_t unpacked_[rows][most_unpacked_cols / 2 + 32];
   const PackedView& weight_;
   const Tile& tile_;
-  int depth_, block_cols_, kept_ = 0, prefetched_blocks_ = 0;
-  std::int64_t row_bytes_, block_stride_;
+  int depth_, kept_ = 0, prefetched_blocks_ = 0, second_run_ = 0;
+  std::int64_t row_bytes_ = 0, block_stride_ = 0;
   Place here_, next_;
 };
 
