@@ -1,2 +1,4 @@
-add_executable(time_configs EXCLUDE_FROM_ALL time_configs.cpp)
-target_link_libraries(time_configs PRIVATE spmul_internals)
+foreach(program time_configs fit_rates)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE spmul_internals)
+endforeach()

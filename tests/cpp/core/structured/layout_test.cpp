@@ -4,7 +4,7 @@
 #include <bit>
 #include <set>
 
-#include "core/structured/group_rules.hpp"
+#include "core/structured/formats/two_four.hpp"
 
 namespace spmul {
 namespace {
@@ -17,7 +17,7 @@ TEST(Types, HaveTheirSizes) {
 }
 
 TEST(Layout, TakesTheShareOfTheDenseBytesThatTheHardwareDoes) {
-  const auto bytes = [](Type type, Pattern pattern) { return PackedLayout{type, pattern, 4096, 4096}.bytes() >> 20; };
+  const auto bytes = [](Type type, Pattern pattern) { return TwoFour{{type, pattern, 4096, 4096}}.bytes() >> 20; };
   EXPECT_EQ(bytes(Type::fp16, Pattern::two_of_four), 18);
   EXPECT_EQ(bytes(Type::int8, Pattern::two_of_four), 10);
   EXPECT_EQ(bytes(Type::fp32, Pattern::two_of_four), 34);
@@ -26,7 +26,7 @@ TEST(Layout, TakesTheShareOfTheDenseBytesThatTheHardwareDoes) {
 
 TEST(Layout, GivesEachGroupANibbleOfItsOwn) {
   for (const Type type : {Type::bf16, Type::int8}) {
-    const PackedLayout layout{type, Pattern::two_of_four, 256, 192};
+    const TwoFour layout{{type, Pattern::two_of_four, 256, 192}};
     std::set<std::int64_t> nibbles;
     for (int row = 0; row < layout.rows; ++row) {
       for (int group = 0; group < layout.groups(); ++group)

@@ -3,7 +3,6 @@
 
 #include <set>
 
-#include "cuda/structured/dispatch/cost.hpp"
 #include "cuda/structured/scheduler/batched.hpp"
 #include "support/matrix.hpp"
 
@@ -24,26 +23,34 @@ Hardware rtx_5090() {
 
 /// Its operands are row-major, and have no memory.
 Product product_of(Type type, std::int64_t features, std::int64_t k, std::int64_t tokens, std::int64_t batches = 1) {
-  return {{{type, Pattern::two_of_four, features, k}},
+  return {{type, Pattern::two_of_four, features, k},
           {nullptr, type, 1, tokens, k, 0, k, 1},
           {nullptr, size_of(type) == 1 ? Type::bf16 : type, batches, tokens, features, 0, features, 1}};
 }
 
 Config choose(const Product& product, const Hardware& hardware, Kernel asked = Kernel::automatic) {
-  return rank_configs(Problem::of(product, asked), hardware).front().config;
+  return rank_choices(Problem::of(product, hardware, asked)).front().config;
+}
+
+std::string reason(const Product& product, const Hardware& hardware) {
+  const Choice choice = rank_choices(Problem::of(product, hardware, Kernel::wide)).front();
+  EXPECT_EQ(choice.config.family, Family::mma);
+  return reason_for(choice);
 }
 
 TEST(Choice, FollowsTheTokenCountOnHopper) {
   const Config few = choose(product_of(Type::bf16, 4096, 4096, 1), h100());
   EXPECT_EQ(few.family, Family::narrow);
-  EXPECT_GT(few.split, 1) << "64 bands cannot fill the card";
+  EXPECT_GT(few.split, 1) << "64 tiles cannot fill the card";
   EXPECT_EQ(choose(product_of(Type::bf16, 4096, 4096, 8192), h100()).family, Family::wide);
 }
 
 TEST(Choice, GivesANearlyEmptyLastWaveSmallTiles) {
+  const Hardware card = h100();
   const Config large{Family::wide, 256, 192, 1, 2};
   const auto tail = [&](std::int64_t tokens) {
-    return tail_tokens(large, Problem::of(product_of(Type::bf16, 16, 2048, tokens), Kernel::automatic), h100());
+    const Problem problem = Problem::of(product_of(Type::bf16, 16, 2048, tokens), card, Kernel::automatic);
+    return choice_of(large, problem).value_or(Choice{.tail_tokens = -1}).tail_tokens;
   };
   EXPECT_EQ(tail(132 * 192 + 8), 8);
   EXPECT_EQ(tail(132 * 192), 0);
@@ -51,11 +58,6 @@ TEST(Choice, GivesANearlyEmptyLastWaveSmallTiles) {
 }
 
 TEST(Choice, FallsBackToMmaAndSaysWhy) {
-  const auto reason = [](const Product& product, const Hardware& hardware) {
-    const Config config = choose(product, hardware, Kernel::wide);
-    EXPECT_EQ(config.family, Family::mma);
-    return reason_for(config, Problem::of(product, Kernel::wide), hardware);
-  };
   EXPECT_NE(reason(product_of(Type::fp16, 512, 512, 64), a100()).find("9.0"), std::string::npos);
   EXPECT_NE(reason(product_of(Type::fp16, 512, 512, 64), rtx_5090()).find("9.0"), std::string::npos);
   EXPECT_NE(reason(product_of(Type::fp16, 512, 511, 64), h100()).find("aligned"), std::string::npos);
@@ -67,8 +69,7 @@ TEST(Choice, DoesNotOfferAQuantizedWeightAColumnMajorInput) {
   EXPECT_NE(choose(product, h100()).family, Family::mma);
   product.weight.bits = 4;
   product.weight.scale_cols = 128;
-  const std::string reason = reason_for(choose(product, h100()), Problem::of(product, Kernel::automatic), h100());
-  EXPECT_NE(reason.find("need x row-major"), std::string::npos) << reason;
+  EXPECT_NE(reason(product, h100()).find("need x row-major"), std::string::npos);
 }
 
 TEST(Choice, KeepsFp32OffTheTensorCoresUnlessAllowed) {
@@ -93,13 +94,13 @@ TEST(Choice, OffersEveryCardOnlyWhatItCanHold) {
       product.weight.bits = random.pick({4, 8});
       product.weight.scale_cols = random.pick({32, 128});
     }
-    const Problem problem = Problem::of(product, static_cast<Kernel>(i % 4));
-    const std::vector<Candidate> ranked = rank_configs(problem, card);
+    const std::vector<Choice> ranked = rank_choices(Problem::of(product, card, static_cast<Kernel>(i % 4)));
     ASSERT_FALSE(ranked.empty());
-    for (const auto& [config, microseconds] : ranked) {
-      ASSERT_TRUE(std::isfinite(microseconds) && microseconds > 0) << describe(config);
+    for (const Choice& choice : ranked) {
+      const Config& config = choice.config;
+      ASSERT_TRUE(std::isfinite(choice.microseconds) && choice.microseconds > 0) << describe(config);
       ASSERT_TRUE(config.cluster_size() == 1 || card.resident_clusters.at(config.cluster_size()) > 0);
-      ASSERT_LE(shared_bytes_of(config, problem.format), card.shared_bytes_per_block) << describe(config);
+      ASSERT_LE(choice.shared_bytes, card.shared_bytes_per_block) << describe(config);
     }
   }
 }
