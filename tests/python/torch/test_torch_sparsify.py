@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.utils import parametrizations
+from transformers.models.falcon.modeling_falcon import FalconLinear
 
 import spmul
 from spmul.torch import SparseLinear, load_model, save_model, sparsify
@@ -143,6 +144,54 @@ def test_layers_that_do_more_than_multiply_are_left():
     left = reasons(sparsify(nn.ModuleDict(layers), prune="strip"))
     assert [name for name, reason in left.items() if name in reason] == list(layers)
     assert "from_dense" in sparsify(pruned_linear(8, 8))[0].reason
+
+
+def subclass(forward):
+    torch.manual_seed(0)
+    layer = type("Custom", (nn.Linear,), {"forward": forward})(8, 8)
+    layer.weight.data = spmul.prune(layer.weight)
+    return nn.Sequential(layer)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        FalconLinear.forward,
+        lambda self, x: nn.Linear.forward(self, x),
+        lambda self, x: self.bias + torch.einsum("...i,oi->...o", x, self.weight),
+        lambda self, x: torch.addmm(self.bias, x.reshape(-1, self.in_features), self.weight.t()).view(*x.shape[:-1], -1),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_subclass_that_is_a_plain_linear_map_is_swapped(forward, mode):
+    model, x = subclass(forward), whole_numbers(2, 3, 8)
+    before = model(x)
+    with mode():
+        assert reasons(sparsify(model)) == {}
+        torch.testing.assert_close(model(x), before)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: nn.Linear.forward(self, x).clamp(max=1e30),
+        lambda self, x: nn.Linear.forward(self, x) + self.bias,
+        lambda self, x: nn.Linear.forward(self, x) + x,
+        lambda self, x: x @ self.weight + self.bias,
+        lambda self, x: nn.Linear.forward(self, x).float(),
+        lambda self, x: nn.Linear.forward(self, x.detach()),
+        lambda self, x: (nn.Linear.forward(self, x),),
+        lambda self, x: nn.Linear.forward(self, nn.functional.dropout(x, 1e-9, self.training)),
+        lambda self, x: x if x.isnan().any() else nn.Linear.forward(self, x),
+        lambda self, x, shift=None: nn.Linear.forward(self, x if shift is None else x + shift),
+        lambda self, x: setattr(self, "last", x) or nn.Linear.forward(self, x),
+    ],
+)
+def test_a_subclass_that_does_anything_else_is_left(forward):
+    model = subclass(forward).eval()
+    state = torch.get_rng_state()
+    assert "not a plain linear map" in sparsify(model)[0].reason
+    assert_same(torch.get_rng_state(), state)
 
 
 def test_new_adapters_are_not_frozen_at_zero():
