@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from spmul._core.arrays import library_named, move
+from spmul._core.arrays import Type, library_named, move, type_of
 from spmul._core.errors import ArgumentError
 from spmul._general.matrix import SparseMatrix, as_sparse
+from spmul._general.promotion import promote, widened
 from spmul._io.matrices import check_name, read_matrix, write_matrix
 from spmul._matmul import matmul
 from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device, require_writable
@@ -27,17 +28,46 @@ def _on_gpu(matrix: Any) -> Any:
     return move(matrix, torch, torch.current_gpu())
 
 
+def _product_type(left: Any, right: Any) -> Type:
+    """The factors' type, but with 64 bits for integers, and with float32 for float16, as the file will have."""
+    element = widened(promote(type_of(left.dtype), type_of(right.dtype)))
+    return Type.int64 if element.numpy.kind in "iu" and element is not Type.uint64 else element
+
+
+def _values(matrix: Any) -> Any:
+    return (matrix.to_scipy(layout="csr").data if isinstance(matrix, SparseMatrix) else matrix).astype(np.float64)
+
+
+def _magnitudes(matrix: Any) -> Any:
+    is_sparse = isinstance(matrix, SparseMatrix)
+    return as_sparse(abs(matrix.to_scipy().astype(np.float64))) if is_sparse else abs(_values(matrix))
+
+
+def _may_have_wrapped(left: Any, right: Any, product: Any) -> bool:
+    """A 64-bit sum that has wrapped is off by at least 2^64, which the same sum in float64 reveals."""
+    terms = left.shape[-1]
+    if terms * abs(_values(left)).max(initial=0) * abs(_values(right)).max(initial=0) < 2**62:
+        return False
+    estimate = _values(matmul(left, right, out_dtype=np.float64))
+    rounding = _values(matmul(_magnitudes(left), _magnitudes(right))) * (terms + 2) * np.finfo(np.float64).eps
+    return bool((abs(estimate - _values(product)) + rounding >= 2**63).any())
+
+
 def multiply(
     a: Annotated[Path, typer.Argument(help="The left factor: .mtx, .mtx.gz, .npz or .npy.")],
     b: Annotated[Path, typer.Argument(help="The right factor.")],
     out: Annotated[Path, typer.Option(*OUT_FLAGS, help="The product's file; its ending picks the format.")],
     transpose_a: Annotated[bool, typer.Option("--transpose-a", help="Use the transpose of A.")] = False,
     transpose_b: Annotated[bool, typer.Option("--transpose-b", help="Use the transpose of B.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="The product's type. By default integers get 64 bits, and overflow is refused.")
+    ] = None,
     device: DeviceOption = DeviceChoice.cpu,
 ) -> None:
     """Multiply two matrix files. The product is sparse if both are."""
     require_writable(out)
     check_name(out)
+    asked = None if dtype is None else type_of(dtype, "--dtype")
     is_on_gpu = choose_device(device) == "cuda"
     left = read_matrix(a)
     right = left if a == b else read_matrix(b)
@@ -52,12 +82,14 @@ def multiply(
             left = as_sparse(np.atleast_2d(left))
         else:
             right = as_sparse(right)
+    element = asked or _product_type(left, right)
     begin = time.perf_counter()
-    product = matmul(_on_gpu(left), _on_gpu(right)) if is_on_gpu else matmul(left, right)
-    product = product.cpu() if is_on_gpu and not isinstance(product, SparseMatrix) else product
+    product = matmul(*(map(_on_gpu, (left, right)) if is_on_gpu else (left, right)), out_dtype=element.name)
+    product = product if isinstance(product, SparseMatrix) else move(product, library_named("numpy"), None)
     seconds = time.perf_counter() - begin
+    if asked is None and element.numpy.kind in "iu" and _may_have_wrapped(left, right, product):
+        raise ArgumentError(f"the product of {a} and {b} overflows {element}; add --dtype float64 to round it instead")
     write_matrix(out, product)
     contents = f"{product.nnz:,} entries" if isinstance(product, SparseMatrix) else "dense"
-    element = str(product.dtype).removeprefix("torch.")
     text = f"{out}: {_shape(product)}, {element}, {contents}, computed in {seconds * 1000:.1f} ms"
-    results.print(text, markup=False, soft_wrap=True)
+    results.print(text, soft_wrap=True)

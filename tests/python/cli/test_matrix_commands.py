@@ -53,6 +53,51 @@ def test_multiply_fails_in_one_line_and_loses_nothing(command, arguments, messag
     assert_equal(np.load("row.npy"), A[0])
 
 
+def multiply_files(command, a, b, *options):
+    spmul.write_matrix("left.npz", a)
+    spmul.write_matrix("right.npz", b)
+    return command("multiply", "left.npz", "right.npz", "-o", "c.npz", *options)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, sp.csc_array], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    ("a", "b", "options", "expected"),
+    [
+        (np.uint16([[300, 400]]), np.uint16([[300], [400]]), [], np.int64([[250000]])),
+        (np.int8([[-128, -128]]), np.uint8([[255], [255]]), [], np.int64([[-65280]])),
+        (np.int64([[2**63 - 1, 2**62, -(2**62)]]), np.int64([[1], [4], [4]]), [], np.int64([[2**63 - 1]])),
+        (np.uint64([[2**63, 1]]), np.uint8([[1], [5]]), [], np.uint64([[2**63 + 5]])),
+        (np.int64([[2**62]]), np.int64([[8]]), ["--dtype", "float64"], np.float64([[2**65]])),
+        (np.ones((1, 2), bool), np.ones((2, 1), bool), [], np.array([[True]])),
+        (np.ones((1, 2), bool), np.ones((2, 1), bool), ["--dtype", "int64"], np.int64([[2]])),
+    ],
+)
+def test_multiply_never_wraps(command, device, wrap, a, b, options, expected):
+    assert multiply_files(command, sp.csr_array(a), wrap(b), *options, "--device", device)[0] == 0
+    product = spmul.read_matrix("c.npz")
+    np.testing.assert_array_equal(product if wrap is np.asarray else product.to_dense(), expected, strict=True)
+
+
+def test_multiply_does_not_overflow_float16(command, device):
+    assert multiply_files(command, np.float16([[300]]), np.float16([[300]]), "--device", device)[0] == 0
+    assert spmul.read_matrix("c.npz").tolist() == [[90000]]
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, sp.csc_array], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ([[2**62, 2**62]], [[1], [1]]),
+        ([[-(2**63)]], [[-1]]),
+        ([[2**62 + 4, -(2**62)]], [[2**62], [2**62]]),  # The sum is 2^64, but 0 in int64 and in float64.
+    ],
+)
+def test_multiply_refuses_what_64_bits_cannot_hold(command, tmp_path, device, wrap, a, b):
+    status, _, errors = multiply_files(command, sp.csr_array(a), wrap(b), "--device", device)
+    assert status == 1 and "overflows int64; add --dtype float64" in errors
+    assert not (tmp_path / "c.npz").exists()
+
+
 def test_the_description_of_a_matrix():
     assert summary.describe(spmul.read_matrix("a.mtx")) == {
         "kind": "sparse",

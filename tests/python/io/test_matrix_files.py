@@ -239,6 +239,13 @@ def test_a_pipe_is_read(spelling):
         assert spmul.read_matrix(f"/dev/fd/{source}").to_dense().tolist() == CLEAN_MATRIX
 
 
+def test_repeats_that_overflow_their_type_are_refused(read):
+    counts = npz(format="coo", shape=[1, 1], row=[0] * 300, col=[0] * 300, data=np.ones(300, np.uint8))
+    for content in (counts, text("matrix coordinate integer general", "1 1 2", *[f"1 1 {2**62}"] * 2)):
+        with pytest.raises(spmul.FormatError, match="repeat"):
+            read(content)
+
+
 def test_a_missing_file_raises_what_open_does(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         spmul.read_matrix(tmp_path / "absent.mtx")
