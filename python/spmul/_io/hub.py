@@ -36,7 +36,11 @@ def asking_the_hub(name: str) -> Iterator[None]:
 
 
 def find_checkpoint(
-    model: str, files: Sequence[str] = ("config.json", "model*.safetensors*"), ignore: Sequence[str] = ("*/*",)
+    model: str,
+    files: Sequence[str] = ("config.json", "model*.safetensors*"),
+    ignore: Sequence[str] = ("*/*",),
+    *,
+    revision: str | None = None,
 ) -> Path:
     """The file or folder that `model` names. A hub model's `files` are downloaded first, but for those in `ignore`."""
     path = Path(model).expanduser()
@@ -47,4 +51,6 @@ def find_checkpoint(
     from huggingface_hub import snapshot_download
 
     with asking_the_hub(model):
-        return Path(snapshot_download(model, allow_patterns=list(files), ignore_patterns=list(ignore)))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=list(files), ignore_patterns=list(ignore))
+        )

@@ -1,8 +1,7 @@
-"""`spmul eval` and `spmul generate`."""
+"""`spmul eval`."""
 
 import dataclasses
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -53,33 +52,3 @@ def evaluate(
         note("Give --original to compare with the dense model.")
     if plot is not None:
         _evaluation.plot(found, plot)
-
-
-def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Argument(help="The start of the text; - reads it from standard input.")],
-    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to write.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; more samples.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens with this much probability.")] = 1,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Give the prompt as a message in the chat template.")] = False,
-    dtype: Annotated[str | None, typer.Option(help="float16, bfloat16 or float32. By default the model's.")] = None,
-    device: DeviceOption = DeviceChoice.auto,
-) -> None:
-    """Continue a prompt, and print the text as it is written."""
-    models = require("spmul.models", "spmul generate")
-    piece = ""
-    with reporting():
-        for piece in models.generate(
-            models.load(model, device=choose_device(device), dtype=dtype),
-            sys.stdin.read() if prompt == "-" else prompt,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            chat=chat,
-        ):
-            print(piece, end="", flush=True)
-    print()
-    if not piece:
-        note("The model ended its text at once.")

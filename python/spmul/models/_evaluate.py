@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from spmul._core.errors import ArgumentError, Error
 from spmul.models import _data
 from spmul.models._corpus import read_text
-from spmul.models._decoder import decode_speed, prompt_speed
 from spmul.models._folder import recorded_original
 from spmul.models._load import read_model
 from spmul.models._options import Device, DType, check_count, device_named, type_named
 from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
 from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
+from spmul.models._speed import decode_speed, prompt_speed
 from spmul.torch import SparseLinear
 
 _ERROR_TOKENS = 1024

@@ -1,45 +1,40 @@
-"""Writes a pruned model's folder."""
+"""Writes a model's weights and config, with a failure as an `OSError`."""
 
-from __future__ import annotations
-
-from collections.abc import Collection
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import torch
+import safetensors.torch
+import transformers
+from torch import Tensor
 
-from spmul.models._pruning.blocks import linear_layers
 from spmul.models._source import quietly
-from spmul.torch import sparsify
-
-
-def pack(model: Any, names: Collection[str], eight_bit: torch.dtype | None, bits: int | None) -> None:
-    """Packs the named layers, and says so in the config. Other loaders would else take the weights as missing."""
-    others = [name for name in linear_layers(model) if name not in names]
-    sparsify(model, skip=others, quantize=eight_bit, bits=bits)
-    form = "sparse-24-bitmask" if bits is None else "spmul-24-levels"
-    layout = {"format": form, "sparsity_structure": "2:4", "targets": ["Linear"], "ignore": others}
-    note: dict[str, Any] = {"quant_method": "compressed-tensors", "sparsity_config": layout}
-    if eight_bit is not None:
-        numbers = {"num_bits": 8, "type": "float" if eight_bit.is_floating_point else "int", "symmetric": True}
-        scheme = {
-            "targets": ["Linear"],
-            "weights": {**numbers, "strategy": "channel", "dynamic": False},
-            "input_activations": {**numbers, "strategy": "token", "dynamic": True},
-        }
-        note |= {
-            "format": f"{numbers['type']}-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": scheme},
-            "ignore": others,
-        }
-    model.config.quantization_config = note
 
 
 def write_weights(model: Any, folder: Path) -> None:
+    """`save_pretrained`, which writes a packed folder if the model has 2:4 layers.
+
+    It would refuse a generation config that many published models have, such as a temperature without `do_sample`.
+    """
+    settings = model.generation_config if model.can_generate() else None
+    with _writing(folder), quietly(), contextlib.ExitStack() as undo:
+        if settings is not None:
+            undo.callback(setattr, model, "generation_config", settings)
+            model.generation_config = transformers.GenerationConfig()
+        model.save_pretrained(folder)
+        if settings is not None and (path := folder / "generation_config.json").exists():
+            settings.to_json_file(path, keys_to_pop=["compile_config"])
+
+
+def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+    with _writing(path.parent):
+        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
     try:
-        with quietly():
-            model.save_pretrained(folder)
+        yield
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write the model to {folder}: {error}") from None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,24 @@ import transformers
 
 from spmul._core.errors import ArgumentError, Error, FormatError
 from spmul._io.hub import find_checkpoint
+from spmul._io.model_folder import METHOD
 
 Source = str | os.PathLike[str]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
-_READABLE_FORMATS = (
-    None,
-    "dense",
-    "sparse-24-bitmask",
-    "spmul-24-levels",
-    "int-quantized",
-    "float-quantized",
-    "naive-quantized",
-)
+PACKED_FORMATS = ("sparse-24-bitmask", "spmul-24-levels")
+_READABLE_FORMATS = (None, "dense", "int-quantized", "float-quantized", "naive-quantized", *PACKED_FORMATS)
 
 
-def folder_of(model: Source) -> Path:
+def folder_of(model: Source, revision: str | None = None) -> Path:
     """The folder itself, or the local copy of a hub model, downloaded if need be."""
     if not isinstance(model, str | os.PathLike):
         raise ArgumentError(f"model is a {type(model).__name__}; expected a folder or the name of a hub model")
     if not isinstance(model, str) and not Path(model).exists():
         raise ArgumentError(f"there is no file or folder {model}")
-    folder = find_checkpoint(os.fspath(model), [*_SMALL_FILES, "model*.safetensors"])
+    folder = find_checkpoint(os.fspath(model), [*_SMALL_FILES, "model*.safetensors"], revision=revision)
     if not has_safetensors(folder):
-        folder = find_checkpoint(os.fspath(model), ["pytorch_model*.bin"])
+        folder = find_checkpoint(os.fspath(model), ["pytorch_model*.bin"], revision=revision)
     if not (folder / "config.json").is_file():
         raise ArgumentError(f"model is {model}; expected a folder that holds a config.json")
     return folder
@@ -72,21 +67,28 @@ def quietly() -> Iterator[None]:
 
 
 def read_config(folder: Path) -> Any:
-    """The config without its note on compression: the tensors themselves say how each layer is stored."""
+    """The config of the dense model: without its notes on compression, which are checked."""
     with reading("config", folder):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for key in ("quantization_config", "compression_config"):
-            _check_compression(vars(config).pop(key, None) or {}, folder)
+        _drop_notes(config, folder)
     return config
 
 
-def _check_compression(note: dict[str, Any], folder: Path) -> None:
+def _drop_notes(config: Any, folder: Path) -> None:
+    for key in ("quantization_config", "compression_config"):
+        check_compression(vars(config).pop(key, None) or {}, folder)
+    for part in vars(config).values():
+        if isinstance(part, transformers.PreTrainedConfig):
+            _drop_notes(part, folder)
+
+
+def check_compression(note: Mapping[str, Any], what: object) -> None:
     method = note.get("quant_method", "compressed-tensors")
     formats = note.get("format"), (note.get("sparsity_config") or {}).get("format")
     unknown = [name for name in formats if name not in _READABLE_FORMATS]
-    if method != "compressed-tensors" or unknown or note.get("transform_config"):
+    if method not in ("compressed-tensors", METHOD) or unknown or note.get("transform_config"):
         kind = unknown[0] if unknown else method
-        raise FormatError(f"{folder} is compressed as {kind!r}; expected dense or 'sparse-24-bitmask' weights")
+        raise FormatError(f"{what} is compressed as {kind!r}; expected dense or 'sparse-24-bitmask' weights")
 
 
 def model_class(config: Any) -> Any:
@@ -113,6 +115,9 @@ def read_tokenizer(folder: Path) -> Any:
     # With its files missing, transformers makes a tokenizer that has only the special tokens.
     if not any((folder / name).is_file() for name in ("tokenizer.json", *tokenizer.vocab_files_names.values())):
         raise FormatError(f"{folder} has no tokenizer, and text needs one")
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():
+        with reading("chat template", folder):  # Older text-and-vision models keep it there, for their processor.
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
     return tokenizer
 
 

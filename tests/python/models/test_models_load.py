@@ -8,12 +8,12 @@ import warnings
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
 import spmul
 import tiny_models as tiny
 from fuzzing import seeds
+from packed_models import configure, rewrite
 from spmul import models
 from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of
 from spmul.torch import SparseLinear
@@ -29,17 +29,6 @@ def pruned(family, **changes):
 
 def packed_count(model):
     return sum(isinstance(module, SparseLinear) for module in model.modules())
-
-
-def rewrite(folder, change):
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    change(tensors)
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def configure(folder, **settings):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
 
 
 def to_bitmask(tensors):

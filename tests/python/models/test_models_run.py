@@ -1,4 +1,4 @@
-"""Generation, evaluation and the three commands."""
+"""Evaluation, and the three commands."""
 
 import json
 import math
@@ -9,9 +9,6 @@ import torch
 import spmul
 import tiny_models as tiny
 from spmul import models
-from spmul.models._decoder import Decoder, _OwnSteps, _static_cache
-from spmul.models._generate import _pieces
-from spmul.torch import sparsify
 
 
 @pytest.fixture(scope="module")
@@ -22,99 +19,6 @@ def data(tmp_path_factory):
         tiny.save(tiny.make(family), folder / family)
         models.prune(folder / family, folder / f"{family}-2-4", method="magnitude", device="cpu")
     return folder
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [("gpt2", {}), ("llama", {}), ("qwen2", {}), ("qwen3", {}), ("mistral", {}), ("mistral", {"sliding_window": 6})],
-)
-@torch.no_grad()
-def test_steps_give_the_logits_of_a_whole_pass(family, changes, device):
-    model = tiny.make(family, **changes).to(device)
-    sparsify(model, prune="strip", skip="lm_head")
-    decoder = Decoder(model, 20)
-    assert decoder.uses_graph == (device == "cuda")
-    for tokens, start in zip(tiny.inputs(model)[:2, :20], (9, 1), strict=True):
-        steps = [decoder.start(tokens[:start]).clone(), *(decoder.step(token).clone() for token in tokens[start:])]
-        torch.testing.assert_close(torch.stack(steps), model(tokens[None]).logits[0, start - 1 :], rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize(("family", "changes"), [("gpt2", {}), ("mistral", {"sliding_window": 6})])
-@torch.no_grad()
-def test_the_static_cache_that_a_graph_would_use(family, changes):
-    model = tiny.make(family, **changes)
-    steps = _OwnSteps(model, _static_cache(model, 16))
-    assert steps.is_static
-    for tokens in tiny.inputs(model)[:2, :12]:
-        found = [steps.read(tokens[:8]), *(steps.step(tokens[i : i + 1], torch.tensor([i])) for i in range(8, 12))]
-        torch.testing.assert_close(torch.stack(found), model(tokens[None]).logits[0, 7:], rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("quantize", [None, torch.int8])
-@torch.no_grad()
-def test_a_graph_with_branches_gives_the_bits_of_plain_steps(quantize):
-    model = tiny.make("llama", hidden_size=1024, intermediate_size=2048, head_dim=128, initializer_range=0.02)
-    sparsify(model.to("cuda", torch.bfloat16), prune="strip", quantize=quantize)
-    tokens = tiny.inputs(model)[0]
-    graphed, plain = Decoder(model, len(tokens)), Decoder(model, len(tokens))
-    plain._graph = None
-    assert graphed.uses_graph and torch.equal(graphed.start(tokens[:8]), plain.start(tokens[:8]))
-    for token in tokens[8:]:
-        assert torch.equal(graphed.step(token), plain.step(token))
-
-
-def test_greedy_text_is_that_of_transformers(data, device):
-    model, tokenizer = models.load(data / "llama-2-4", device=device), tiny.tokenizer()
-    ids = torch.tensor([tokenizer("Hello")["input_ids"]], device=device)
-    expected = tokenizer.decode(model.generate(ids, max_new_tokens=20)[0, 5:], skip_special_tokens=True)
-    pieces = list(models.generate(model, "Hello", max_new_tokens=20))
-    assert "".join(pieces) == expected and len(pieces) > 1
-
-
-def test_sampling(data, device):
-    model = models.load(data / "llama-2-4", device=device)
-
-    def text(**options):
-        return "".join(models.generate(model, "Hello", max_new_tokens=12, **options))
-
-    assert text(temperature=2, seed=1) == text(temperature=2, seed=1) != text(temperature=2, seed=2)
-    assert text(temperature=2, top_p=1e-6) == text(temperature=1e-30) == text()
-
-
-def test_writing_stops_at_an_end_token_and_at_the_contexts_end():
-    model, tokenizer = tiny.make("gpt2"), tiny.tokenizer()
-    assert 0 < len("".join(models.generate(model, "a" * 60, max_new_tokens=10**12, tokenizer=tokenizer))) <= 4
-    model.generation_config.eos_token_id = list(range(tiny.VOCABULARY))
-    assert list(models.generate(model, "a", tokenizer=tokenizer)) == []
-
-
-def test_chat_wraps_the_prompt():
-    model, tokenizer = tiny.make("llama"), tiny.tokenizer()
-    tokenizer.chat_template = "Q: {{ messages[0].content }} A:"
-    wrapped = list(models.generate(model, "Why?", chat=True, max_new_tokens=8, tokenizer=tokenizer))
-    assert wrapped == list(models.generate(model, "Q: Why? A:", max_new_tokens=8, tokenizer=tokenizer))
-
-
-def test_a_character_of_several_tokens_comes_whole():
-    tokenizer = tiny.tokenizer()
-    assert list(_pieces(tokenizer, tokenizer("é")["input_ids"], tokenizer("a€ é")["input_ids"])) == list("a€ é")
-
-
-@pytest.mark.parametrize(
-    ("folder", "options", "message"),
-    [
-        ("llama", {"prompt": "a" * 64}, "fewer than 64"),
-        ("llama", {"max_new_tokens": 0}, "max_new_tokens is 0"),
-        ("llama", {"temperature": math.nan}, "temperature is nan"),
-        ("llama", {"top_p": 0}, "top_p is 0"),
-        ("llama", {"chat": True}, "no chat template"),
-        ("bert", {}, "predicts the next token"),
-    ],
-)
-def test_bad_requests_fail_at_the_call(data, folder, options, message):
-    with pytest.raises(spmul.ArgumentError, match=message):
-        models.generate(data / folder, **{"prompt": "a"} | options)
 
 
 @torch.no_grad()

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from spmul._core.errors import ArgumentError, choose
-from spmul.models import _save
 from spmul.models._corpus import Column, Text
 from spmul.models._data import input_batches, token_count
 from spmul.models._folder import check_output, original_name, save_model, whole_folder
@@ -23,6 +22,7 @@ from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, weig
 from spmul.models._pruning.pipeline import METHODS, Recipe, most_sensitive, prune_blocks
 from spmul.models._pruning.resume import SETTINGS, Journal
 from spmul.models._source import Source
+from spmul.torch import sparsify
 from spmul.torch._model_layers import Layers
 
 # A layer's Hessian is well estimated from this many tokens for each of its inputs.
@@ -124,7 +124,8 @@ def prune(
     )
     del layers  # Packing frees each dense weight in turn.
     if is_packed:
-        _save.pack(network, names, eight_bit, bits)
+        dense = [name for name in linear_layers(network) if name not in names]
+        sparsify(network, skip=dense, quantize=eight_bit, bits=bits)
     save_model(
         network, out, source, {"original": original_name(model, source), "method": method, "tokens": report.tokens}
     )
