@@ -33,9 +33,16 @@ def prune(
     column: Column = None,
     images: Images = None,
     tokens: Annotated[
-        int | None, typer.Option(help="Calibration tokens. By default about ten for each input of the widest layer.")
+        int | None,
+        typer.Option(help="Calibration tokens. By default ten for each input of the widest layer, and more on a GPU."),
     ] = None,
     context: Context = None,
+    chat_share: Annotated[
+        float | None,
+        typer.Option(
+            help="The share of the tokens that a chat model writes as conversations: 0.25 beside --text, else 0.5."
+        ),
+    ] = None,
     epochs: Annotated[int, typer.Option(help="How often refine trains each block on the calibration data.")] = 2,
     skip: Annotated[
         list[str] | None, typer.Option(help="Layers to leave dense, such as down_proj or 'layers.0'. May be repeated.")
@@ -66,6 +73,7 @@ def prune(
             images=images,
             tokens=tokens,
             context=context,
+            chat_share=chat_share,
             epochs=epochs,
             skip=skip or (),
             keep_dense=keep_dense,

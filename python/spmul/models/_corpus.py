@@ -20,6 +20,7 @@ from typing import Any
 from spmul._core.errors import ArgumentError, Error, FormatError
 from spmul._core.extras import require
 from spmul.models._columns import Message, as_sample, choose_columns, is_message
+from spmul.models._prompts import chat_text
 from spmul.models._source import Source
 
 Text = Source | Iterable[Any]
@@ -95,17 +96,7 @@ def _laid_out(messages: list[Message], tokenizer: Any) -> str:
     """Without a chat template, each turn is a line."""
     if not (messages and tokenizer.chat_template):
         return "\n".join(message["content"] for message in messages)
-    # Some text-and-vision templates take only a list of parts, and drop a plain string without a word.
-    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    said = next((message["content"].strip() for message in messages if message["role"] == "user"), "")
-    try:
-        words: str = tokenizer.apply_chat_template(messages, tokenize=False)
-        if said not in words:
-            with contextlib.suppress(Exception):
-                words = max(words, tokenizer.apply_chat_template(in_parts, tokenize=False), key=lambda w: said in w)
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise FormatError(f"the model's chat template refuses the conversation: {error}") from error
-    return words
+    return chat_text(tokenizer, messages)
 
 
 def _checked(rows: Iterable[Any], name: str) -> Iterator[Any]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ from torch import Tensor
 from spmul._core.errors import ArgumentError
 from spmul._core.extras import require
 from spmul.models._corpus import Column, Corpus, Text, read_text
+from spmul.models._placement import fastest_copy
 from spmul.models._prompts import start_tokens
-from spmul.models._pruning.blocks import Batch, on_device
+from spmul.models._pruning.blocks import Batch
 from spmul.models._source import Source, is_language_model, read_image_processor, read_tokenizer, takes_images
 from spmul.models._writing import write
 
@@ -24,7 +24,6 @@ _BATCH_TOKENS = 1024
 _IMAGES_PER_BATCH = 4
 _USUAL_PATCHES = 196
 _SAMPLED_LENGTH = 256
-_SMALL_MODEL_BYTES = 2 << 30
 
 
 def input_batches(
@@ -39,21 +38,34 @@ def input_batches(
     column: Column = None,
 ) -> list[Batch]:
     """About `tokens` tokens of whatever the model in `folder` reads."""
+    check_inputs(model, text, images)
+    processor = read_processor(model, folder)
+    if images is not None:
+        return image_batches(model, processor, images, tokens=tokens)
+    context = context_length(model, processor, context)
+    if text is None:
+        rows = write(
+            fastest_copy(model, device), processor, tokens=tokens, length=min(context, tokens, _SAMPLED_LENGTH)
+        )
+        return stacked(list(rows.flatten().split(context)))
+    corpus = read_text(text, processor, split="train", tokens=tokens, column=column)
+    return text_batches(model, processor, corpus, tokens=tokens, context=context)
+
+
+def check_inputs(model: Any, text: Text | None, images: Source | None) -> None:
+    """Refuses data that the model cannot read, and no data unless it can write its own."""
     kind = type(model).__name__
     if takes_images(model):
         if images is None or text is not None:
             raise ArgumentError(f"{kind} reads images; expected a folder of them as `images`, and no text")
-        return _image_batches(read_image_processor(folder), images, count=max(1, tokens // _patches(model)))
-    if model.main_input_name != "input_ids":
+    elif model.main_input_name != "input_ids":
         raise ArgumentError(f"{kind} reads {model.main_input_name}; expected text or images, or the method 'magnitude'")
-    if images is not None or (text is None and not is_language_model(model)):
+    elif images is not None or (text is None and not is_language_model(model)):
         raise ArgumentError(f"{kind} reads text; expected a file or a data set as `text`, and no images")
-    tokenizer = read_tokenizer(folder)
-    context = context_length(model, tokenizer, context)
-    if text is None:
-        return _sampled_batches(model, tokenizer, tokens=tokens, context=context, device=device)
-    corpus = read_text(text, tokenizer, split="train", tokens=tokens, column=column)
-    return text_batches(model, tokenizer, corpus, tokens=tokens, context=context)
+
+
+def read_processor(model: Any, folder: Path) -> Any:
+    return read_image_processor(folder) if takes_images(model) else read_tokenizer(folder)
 
 
 def token_count(model: Any, batches: Sequence[Batch]) -> int:
@@ -113,40 +125,21 @@ def text_batches(model: Any, tokenizer: Any, corpus: Corpus, *, tokens: int | No
         raise ArgumentError("the text is empty; expected at least two tokens")
     share = 1 if tokens is None else min(1, tokens / sum(map(len, samples)))
     count = max(1, round(len(samples) * share))
-    return _stacked([samples[index * len(samples) // count] for index in range(count)])
+    return stacked([samples[index * len(samples) // count] for index in range(count)])
 
 
-def _stacked(samples: list[Tensor]) -> list[Batch]:
+def stacked(samples: list[Tensor], batch_tokens: int = _BATCH_TOKENS) -> list[Batch]:
     """Only samples of one length share a batch, so no padding gets into the statistics."""
     return [
         {"input_ids": rows}
         for length, group in itertools.groupby(sorted(samples, key=len), key=len)
-        for rows in torch.stack(list(group)).split(max(1, _BATCH_TOKENS // length))
+        for rows in torch.stack(list(group)).split(max(1, batch_tokens // length))
     ]
 
 
-def _sampled_batches(model: Any, tokenizer: Any, *, tokens: int, context: int, device: torch.device) -> list[Batch]:
-    """Text that a language model writes by itself, the same each time."""
-    with _where_fastest(model, device):
-        rows = write(model, tokenizer, tokens=tokens, length=min(context, tokens, _SAMPLED_LENGTH))
-    return _stacked(list(rows.flatten().split(context)))
-
-
-@contextlib.contextmanager
-def _where_fastest(model: Any, device: torch.device) -> Iterator[None]:
-    """On the GPU if it fits there. On the CPU a small model is widened, since most multiply fp32 fastest."""
-    home, size = model.device, model.get_memory_footprint()
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda" and 1.5 * size < torch.cuda.mem_get_info(device)[0]:
-            stack.callback(model.to, home)
-            model.to(device)
-        elif home.type == "cpu" and size < _SMALL_MODEL_BYTES:
-            stack.enter_context(on_device(model, home))
-        yield
-
-
-def _image_batches(processor: Any, folder: Source, *, count: int) -> list[Batch]:
-    """Up to `count` images from all over a folder and those inside it."""
+def image_batches(model: Any, processor: Any, folder: Source, *, tokens: int) -> list[Batch]:
+    """Up to `tokens` patches, in images from all over a folder and those inside it."""
+    count = max(1, tokens // _patches(model))
     pillow = require("PIL.Image", "reading images")
     suffixes = {suffix for suffix, kind in pillow.registered_extensions().items() if kind in pillow.OPEN}
     paths = sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in suffixes)

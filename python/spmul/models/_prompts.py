@@ -45,18 +45,40 @@ def prose(tokenizer: Any, rows: int, length: int, seeds: Tensor | None, random: 
     return _fitted(torch.cat([before, openings, after], dim=2).flatten(1), length)
 
 
+def chat_text(tokenizer: Any, messages: list[dict[str, Any]], *, add_generation_prompt: bool = False) -> str:
+    """A conversation as the chat template lays it out."""
+    # Some text-and-vision templates take only a list of parts. Given a string they fail, or drop it without a word.
+    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    said = next((message["content"].strip() for message in messages if message["role"] == "user"), "")
+    texts: list[str] = []
+    errors = []
+    for form in (messages, in_parts):
+        try:
+            texts += [tokenizer.apply_chat_template(form, tokenize=False, add_generation_prompt=add_generation_prompt)]
+        except Exception as error:  # A template is a program, and may raise anything.
+            errors.append(error)
+        if texts and said in texts[-1]:
+            return texts[-1]
+    if not texts:
+        raise FormatError(f"the model's chat template refuses the conversation: {errors[0]}") from errors[0]
+    return texts[0]
+
+
+def template_tokens(tokenizer: Any) -> list[list[int]]:
+    """What the chat template puts before the first question, before an answer, and before the next question."""
+    question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
+    first, second = (
+        chat_text(tokenizer, turns, add_generation_prompt=True) for turns in ([question], [question, answer, question])
+    )
+    if _QUESTION not in first or _ANSWER not in second:
+        raise FormatError("the model's chat template leaves out a user's turn or its answer")
+    texts = [*first.split(_QUESTION)[:2], second.split(_ANSWER)[1].split(_QUESTION)[0]]
+    return [tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
+
+
 def conversations(tokenizer: Any, rows: int, length: int) -> Tensor:
     """The chat template with gaps for both sides. Left an empty user turn, a chat model makes up a question."""
-    question, answer = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}
-    try:
-        first, second = (
-            tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-            for turns in ([question], [question, answer, question])
-        )
-        texts = first.split(_QUESTION)[0], first.split(_QUESTION)[1], second.split(_ANSWER)[1].split(_QUESTION)[0]
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise FormatError(f"the chat template cannot lay out a user's turn and its answer: {error}") from error
-    opening, to_answer, to_question = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts)
+    opening, to_answer, to_question = template_tokens(tokenizer)
     # The limits keep a model that rambles from leaving no room for an answer, or for a second turn.
     turn = [-max(1, length // 4), *to_answer, -max(1, length // 2), *to_question]
     opening = opening or start_tokens(tokenizer) or to_question  # The model needs a token to start from.

@@ -18,7 +18,7 @@ from spmul.models import _prompts
 # Families of models have different names for it.
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 # cuDNN's attention builds a kernel for each new length, and every step has a new length.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+ANY_LENGTH_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A step costs the host the same for any batch, so a GPU takes all that fits. A CPU gains little past 64 rows.
 _MOST_ROWS = {"cuda": 8192, "cpu": 64}
 _GPU_MEMORY_SHARE = 0.75
@@ -98,7 +98,7 @@ def _fill(
     text = prompts[:, :length].clone()
     place = torch.ones_like(text[:, :1])  # Where each row is in its prompt.
     written = torch.zeros_like(place)  # How much of its present gap it has filled.
-    with sdpa_kernel(_ATTENTION):
+    with sdpa_kernel(ANY_LENGTH_ATTENTION):
         for position in range(1, length):
             sums = forward(text[:, :position]).softmax(-1, dtype=torch.float32).cumsum_(-1)
             sampled = torch.searchsorted(sums, draws[position] * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from spmul.models._pruning.calls import Call
+
+# Eight bands of the upper triangle take 56% of the whole product's work. Narrower ones would run inefficiently.
 _BANDS = 8
 _NARROWEST_BAND = 128
 # An input repeats the earlier ones if they explain all but this much of it.
@@ -44,6 +49,12 @@ class Inputs:
             stop = start + band
             self._upper[start:stop, start:].addmm_(rows[:, start:stop].T, rows[:, start:])
 
+    def __add__(self, other: Inputs) -> Inputs:
+        both = Inputs(self.width, self._sum.device, correlations=False)
+        both.count, both._sum = self.count + other.count, self._sum + other._sum
+        both._squares, both._upper = self._squares + other._squares, self._upper + other._upper
+        return both
+
     def mean(self) -> Tensor:
         return self._sum / self.count
 
@@ -71,3 +82,34 @@ class Inputs:
         correlation.diagonal().add_(_UNEXPLAINED / 10)
         factor, failed = torch.linalg.cholesky_ex(correlation)
         return bool(failed or (factor.diagonal().square() < _UNEXPLAINED).float().mean() > _SINGULAR_SHARE)
+
+
+def observe(
+    block: nn.Module, layers: Mapping[str, nn.Module], calls: Iterable[Call], *, correlations: bool
+) -> dict[str, Inputs]:
+    """Runs the block and gathers each layer's inputs. A layer that never runs is left out."""
+    # Layers that read one tensor, as query, key and value do, share one record of it.
+    records: dict[tuple[str, ...], Inputs] = {}
+    fed: dict[tuple[Tensor, int], tuple[Tensor, list[str]]] = {}
+
+    def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        rows, *_ = *args, *kwargs.values()
+        if (key := (rows, rows._version)) not in fed:  # The block may yet change the tensor in place.
+            fed[key] = rows.to(torch.float32, copy=True).reshape(-1, rows.shape[-1]), []
+        fed[key][1].append(name)
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True))
+        for call in calls:
+            call.run(block)
+            for rows, names in fed.values():
+                if (readers := tuple(names)) not in records:
+                    records[readers] = Inputs(rows.shape[1], rows.device, correlations=correlations)
+                records[readers].add(rows)
+            fed.clear()
+    inputs: dict[str, Inputs] = {}
+    for readers, seen in records.items():
+        for name in readers if seen.count else ():
+            inputs[name] = inputs[name] + seen if name in inputs else seen
+    return inputs

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from spmul._core.errors import ArgumentError
+from spmul.models._placement import on_device
 from spmul.models._pruning import solvers
-from spmul.models._pruning.blocks import Batch, Call, find_blocks, linear_layers, on_device, trace, weight_of
-from spmul.models._pruning.inputs import Inputs, padded
+from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, weight_of
+from spmul.models._pruning.feeds import make_feed
+from spmul.models._pruning.inputs import Inputs, observe, padded
 from spmul.models._pruning.refine import distance, refine
 from spmul.models._pruning.resume import Journal
 
@@ -41,7 +42,7 @@ class Recipe:
 
 
 def prune_blocks(
-    model: nn.Module,
+    model: Any,
     batches: Sequence[Batch],
     names: Collection[str],
     recipe: Recipe,
@@ -49,56 +50,55 @@ def prune_blocks(
     journal: Journal,
 ) -> Iterator[str]:
     """Changes the layers in `names` in place, and yields the name of each finished block."""
-    blocks = find_blocks(model)
-    hidden, calls = trace(model, blocks, batches)
-    hidden = [states.to(device) for states in hidden]
-    # `hidden` passes through the pruned blocks and `targets` through the dense ones, so that each
+    # `feed` passes through the pruned blocks and `dense_feed` through the dense ones, so that each
     # block can also make up for the errors of those before it.
-    targets = hidden if recipe.epochs else []
-    for remaining, (prefix, block) in zip(reversed(range(len(blocks))), blocks.items(), strict=True):
+    blocks, feed = find_blocks(model), make_feed(model, batches, device)
+    dense_feed = feed.fork() if recipe.epochs else None
+    for prefix, block in blocks.items():
         layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in names}
+        calls, dense_calls = feed.calls(prefix), dense_feed.calls(prefix) if dense_feed else []
         with torch.no_grad(), on_device(block, device) as stored_types:
-            if targets:
-                targets = _run(block, calls[prefix], targets)
+            targets = [call.run(block) for call in dense_calls]
+            del dense_calls
+            if dense_feed:
+                dense_feed.carry(targets)
             if layers and not journal.restore(prefix, layers):
-                inputs = _observe(block, layers, calls[prefix], hidden, correlations=recipe.needs_correlations)
+                inputs = observe(block, layers, calls, correlations=recipe.needs_correlations)
                 if recipe.needs_inputs:
                     _check_inputs(prefix, layers, inputs)
                 for name, layer in layers.items():
                     _prune_layer(layer, inputs.get(name), recipe.method)
                 if targets and inputs:
-                    refine(block, inputs, list(zip(calls[prefix], hidden, targets, strict=True)), recipe.epochs)
+                    refine(block, inputs, list(zip(calls, targets, strict=True)), recipe.epochs)
                 if recipe.quantizes:
                     for name, layer in layers.items():
                         _quantize_layer(layer, inputs.get(name))
                 del inputs
                 _round(prefix, layers, stored_types)
                 journal.record(prefix, layers, stored_types)
-            if remaining:
-                hidden = _run(block, calls[prefix], hidden)
+            feed.carry(call.run(block) for call in calls)
         yield prefix
 
 
 @torch.no_grad()
 def most_sensitive(
-    model: nn.Module, batches: Sequence[Batch], sizes: Mapping[str, int], fraction: float, device: torch.device
+    model: Any, batches: Sequence[Batch], sizes: Mapping[str, int], fraction: float, device: torch.device
 ) -> set[str]:
     """The layers that do most harm for their size when pruned alone, up to `fraction` of all the weights."""
-    blocks = find_blocks(model)
-    hidden, calls = trace(model, blocks, batches[:: max(1, len(batches) // _SENSITIVITY_BATCHES)])
     harm = {}
-    for prefix, block in blocks.items():
+    feed = make_feed(model, batches[:: max(1, len(batches) // _SENSITIVITY_BATCHES)], device)
+    for prefix, block in find_blocks(model).items():
         layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in sizes}
+        calls = feed.calls(prefix)
         with on_device(block, device):
-            targets = _run(block, calls[prefix], hidden)
-            examples = list(zip(calls[prefix], hidden, targets, strict=True))
-            for name, seen in _observe(block, layers, calls[prefix], hidden, correlations=False).items():
+            examples = [(call, call.run(block)) for call in calls]
+            for name, seen in observe(block, layers, calls, correlations=False).items():
                 weight = weight_of(layers[name])
                 dense = weight.clone()
                 _prune_layer(layers[name], seen, "wanda")
                 harm[f"{prefix}.{name}"] = distance(block, examples) / weight.numel()
                 weight.copy_(dense)
-        hidden = targets
+        feed.carry(target for _, target in examples)
 
     chosen, room = set(), fraction * sum(sizes.values())
     for name in sorted(harm, key=lambda name: -harm[name]):
@@ -106,42 +106,6 @@ def most_sensitive(
             chosen.add(name)
             room -= sizes[name]
     return chosen
-
-
-def _run(block: nn.Module, calls: Sequence[Call], hidden: Sequence[Tensor]) -> list[Tensor]:
-    return [call.run(block, states) for call, states in zip(calls, hidden, strict=True)]
-
-
-def _observe(
-    block: nn.Module,
-    layers: Mapping[str, nn.Module],
-    calls: Sequence[Call],
-    hidden: Sequence[Tensor],
-    *,
-    correlations: bool,
-) -> dict[str, Inputs]:
-    """Runs the block and gathers each layer's inputs. A layer that never runs is left out."""
-    inputs: dict[str, Inputs] = {}
-    fed: list[tuple[str, Tensor]] = []
-
-    def note(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        fed.append((name, args[0]))
-
-    with contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, name)))
-        for call, states in zip(calls, hidden, strict=True):
-            call.run(block, states)
-            # Layers that read one tensor, as query, key and value do, share one record of it.
-            records: dict[int, Inputs] = {}
-            for name, rows in fed:
-                if id(rows) not in records:
-                    known = inputs.get(name)
-                    records[id(rows)] = known or Inputs(rows.shape[-1], rows.device, correlations=correlations)
-                    records[id(rows)].add(rows.reshape(-1, rows.shape[-1]))
-                inputs[name] = records[id(rows)]
-            fed.clear()
-    return {name: seen for name, seen in inputs.items() if seen.count}
 
 
 def _check_inputs(prefix: str, layers: Collection[str], inputs: Mapping[str, Inputs]) -> None:

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from spmul._core.errors import ArgumentError, choose
+from spmul.models import _data
 from spmul.models._corpus import Column, Text
-from spmul.models._data import input_batches, token_count
-from spmul.models._folder import check_output, original_name, save_model, whole_folder
-from spmul.models._load import read_model
+from spmul.models._folder import check_output
 from spmul.models._options import EIGHT_BIT_TYPES, FLOAT_TYPES, Device, DType, check_count, device_named, type_named
-from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, weight_of
+from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of
+from spmul.models._pruning.calibration import Calibration, default_tokens, read_calibration
+from spmul.models._pruning.layers import block_layers, check_blocks, check_weights, choose_layers
+from spmul.models._pruning.origin import origin_of, take_layers
 from spmul.models._pruning.pipeline import METHODS, Recipe, most_sensitive, prune_blocks
-from spmul.models._pruning.resume import SETTINGS, Journal
+from spmul.models._pruning.resume import SETTINGS, Journal, fingerprint
 from spmul.models._source import Source
 from spmul.torch import sparsify
-from spmul.torch._model_layers import Layers
-
-# A layer's Hessian is well estimated from this many tokens for each of its inputs.
-_TOKENS_PER_INPUT = 10
-_TOKEN_STEP = 16384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +37,19 @@ class PruneReport:
     """How many tokens, or image patches, it calibrated on."""
 
 
+@torch.inference_mode(False)
 def prune(
-    model: Source,
-    out: Source,
+    model: Source | torch.nn.Module,
+    out: Source | None = None,
     *,
+    tokenizer: Any = None,
     method: str = "refine",
     text: Text | None = None,
     column: Column = None,
     images: Source | None = None,
     tokens: int | None = None,
     context: int | None = None,
+    chat_share: float | None = None,
     epochs: int = 2,
     skip: str | Iterable[str] = (),
     keep_dense: float = 0.0,
@@ -66,14 +64,19 @@ def prune(
     If it is interrupted, the same call goes on after the last finished block.
 
     Args:
-        model: A folder, or the name of a hub model. It is only read.
-        out: A new or empty folder.
+        model: A folder, the name of a hub model, or a transformers model in memory. With `out`, it is only read.
+        out: A new or empty folder. Without it, a model in memory is pruned in place.
+        tokenizer: The tokenizer or image processor, if it is not the one in the model's folder.
         method: "refine", "sparsegpt", "wanda" or "magnitude".
-        text: Calibration text: a file, gzipped or not, or the data set `NAME[:CONFIG[:SPLIT]]`. Without it a language
-            model calibrates on text that it writes itself.
+        text: Calibration text: a file of text, JSON Lines, CSV or Parquet; the data set `NAME[:CONFIG[:SPLIT]]`; or a
+            list or a `Dataset`. Without it a language model calibrates on text that it writes itself.
+        column: The column of `text` to read, or several to join. By default the one that holds the text.
         images: A folder of calibration images, for a vision model.
-        tokens: How many tokens to calibrate on. By default about ten for each input of the widest layer.
+        tokens: How many tokens to calibrate on. By default about ten for each input of the widest layer, and on a
+            GPU 262,144 if they fit.
         context: The tokens in one sample. By default 1024, or what the model can take.
+        chat_share: The share of the tokens that are conversations which the model writes, if it has a chat template.
+            By default a quarter beside `text`, and else a half.
         epochs: How often "refine" trains each block on the calibration data.
         skip: Layers or modules to leave dense, by name or part of it, as in "down_proj". Shell wildcards work.
         keep_dense: This fraction of the weights, in the most sensitive layers, stays dense too.
@@ -88,48 +91,72 @@ def prune(
     check_count("tokens", tokens, least=2)
     check_count("context", context, least=2)
     check_count("epochs", epochs, least=0)
-    if not isinstance(keep_dense, int | float) or not 0 <= keep_dense < 1:
-        raise ArgumentError(f"keep_dense is {keep_dense!r}; expected a fraction from 0 to below 1")
+    _check_fraction("keep_dense", keep_dense)
+    _check_fraction("chat_share", 0 if chat_share is None else chat_share)
     float_type, eight_bit = _types(dtype, bits, is_packed=is_packed)
     recipe = Recipe(method=method, epochs=epochs if method == "refine" else 0, quantizes=bits is not None)
-    where, out = device_named(device), Path(out)
-    check_output(out, SETTINGS)
-    source = whole_folder(model)
+    where, out = device_named(device), None if out is None else Path(out)
+    if out is not None:
+        check_output(out, SETTINGS)
+    origin = origin_of(model, float_type, tokenizer, in_place=out is None)
+    network = origin.network
 
-    network = read_model(source, torch.device("cpu"), float_type, pack=False).requires_grad_(False)
-    layers = _block_layers(network)
-    sizes = {name: weight_of(layers[name]).numel() for name in _chosen(network, layers, skip)}
-    batches: list[Batch] = []
+    shapes = {name: weight_of(layer).shape for name, layer in block_layers(network).items()}
+    chosen = {name: shapes[name] for name in choose_layers(network, shapes, skip)}
+    check_weights(network)
+    calibration = Calibration([])
     if recipe.needs_inputs or keep_dense:
-        widest = max(weight_of(layers[name]).shape[1] for name in sizes)
-        tokens = tokens or -(-widest * _TOKENS_PER_INPUT // _TOKEN_STEP) * _TOKEN_STEP
-        batches = input_batches(
-            network, source, text=text, column=column, images=images, tokens=tokens, context=context, device=where
+        _data.check_inputs(network, text, images)
+        calibration = read_calibration(
+            network,
+            origin.processor(),
+            text=text,
+            column=column,
+            images=images,
+            tokens=tokens or default_tokens([shape[1] for shape in chosen.values()], where),
+            context=context,
+            chat_share=chat_share,
         )
-        if (count := token_count(network, batches)) < widest:
-            warnings.warn(f"too little text: {count} tokens for layers with up to {widest} inputs", stacklevel=2)
-    names = sizes.keys() - (most_sensitive(network, batches, sizes, keep_dense, where) if keep_dense else set())
-
-    settings = {"model": _files(source), "text": _digest(batches), "layers": sorted(names), "dtype": str(network.dtype)}
+        check_blocks(network, calibration.sample(), where, trains=recipe.epochs > 0)
+    settings = {
+        "model": origin.stamp() if out else None,
+        "text": fingerprint(tensor for batch in calibration.given for tensor in batch.values()),
+        "written text": calibration.writing and asdict(calibration.writing),
+        "layers": sorted(chosen),
+        "keep_dense": keep_dense or None,
+        "dtype": str(network.dtype),
+    }
     journal = Journal(out, settings | asdict(recipe))
+
+    batches = calibration.batches(network, where)
+    count, widest = _data.token_count(network, batches), max(shape[1] for shape in chosen.values())
+    if 0 < count < widest:
+        warnings.warn(f"too little text: {count} tokens for layers with up to {widest} inputs", stacklevel=3)
+    sizes = {name: shape.numel() for name, shape in chosen.items()}
+    names = sizes.keys() - (most_sensitive(network, batches, sizes, keep_dense, where) if keep_dense else set())
     total, tell = len(find_blocks(network)), progress or (lambda *_: None)
     tell(0, total)
     for done, _ in enumerate(prune_blocks(network, batches, names, recipe, where, journal), 1):
         tell(done, total)
 
-    report = PruneReport(
-        pruned=tuple(name for name in layers if name in names),
-        kept_dense=tuple(name for name in layers if name not in names),
-        tokens=token_count(network, batches),
-    )
-    del layers  # Packing frees each dense weight in turn.
+    if out is None:
+        take_layers(model, network, names, float_type)
     if is_packed:
-        dense = [name for name in linear_layers(network) if name not in names]
-        sparsify(network, skip=dense, quantize=eight_bit, bits=bits)
-    save_model(
-        network, out, source, {"original": original_name(model, source), "method": method, "tokens": report.tokens}
+        result: Any = model if out is None else network
+        dense = [name for name in linear_layers(result) if name not in names]
+        sparsify(result, skip=dense, quantize=eight_bit, bits=bits)
+    if out is not None:
+        origin.save(out, {"method": method, "tokens": count})
+    return PruneReport(
+        pruned=tuple(name for name in shapes if name in names),
+        kept_dense=tuple(name for name in shapes if name not in names),
+        tokens=count,
     )
-    return report
+
+
+def _check_fraction(name: str, value: float) -> None:
+    if not isinstance(value, int | float) or not 0 <= value < 1:
+        raise ArgumentError(f"{name} is {value!r}; expected a fraction from 0 to below 1")
 
 
 def _types(dtype: DType, bits: int | None, *, is_packed: bool) -> tuple[torch.dtype | None, torch.dtype | None]:
@@ -143,52 +170,3 @@ def _types(dtype: DType, bits: int | None, *, is_packed: bool) -> tuple[torch.dt
         other = "format is 'dense'" if bits is None else f"bits is {bits}"
         raise ArgumentError(f"dtype is {dtype!r} and {other}; expected a floating-point dtype of 16 or 32 bits with it")
     return None, named
-
-
-def _block_layers(model: Any) -> dict[str, torch.nn.Module]:
-    if model.config.is_encoder_decoder:
-        raise ArgumentError(
-            f"{type(model).__name__} has an encoder and a decoder; expected one stack of blocks "
-            "(spmul.torch.sparsify prunes any model by magnitude)"
-        )
-    blocks = find_blocks(model)
-    layers = {f"{prefix}.{n}": m for prefix, block in blocks.items() for n, m in linear_layers(block).items()}
-    reached = sum(weight_of(layer).numel() for layer in layers.values())
-    share = reached / sum(parameter.numel() for block in blocks.values() for parameter in block.parameters())
-    if share < 0.5:  # As in a mixture of experts that stacks its experts in one tensor.
-        warnings.warn(
-            f"only {share:.0%} of the blocks' weights are in linear layers; the rest stay dense", stacklevel=3
-        )
-    return layers
-
-
-def _chosen(model: Any, names: Iterable[str], skip: str | Iterable[str]) -> list[str]:
-    """The layers that `skip` does not name, and that a `SparseLinear` can replace."""
-    skipped: set[str] = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*") or fnmatchcase(name, pattern)}
-        if not matches:
-            raise ArgumentError(f"skip names {pattern!r}; expected part of a name such as {next(iter(names))!r}")
-        skipped |= matches
-    layers = Layers(model)
-    obstacles = {name: layers.obstacle(name) for name in names if name not in skipped and name in layers.aliases}
-    for name, obstacle in obstacles.items():
-        if obstacle:
-            warnings.warn(f"{name} stays dense: {obstacle}", stacklevel=3)
-    if not (chosen := [name for name, obstacle in obstacles.items() if not obstacle]):
-        raise ArgumentError("no layer is left to prune: each is skipped, or cannot be packed")
-    return chosen
-
-
-def _files(folder: Path) -> list[list[object]]:
-    """Enough to tell, on resuming, that the weights have changed."""
-    paths = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
-
-
-def _digest(batches: Sequence[Batch]) -> str:
-    digest = hashlib.sha256()
-    for batch in batches:
-        for tensor in batch.values():
-            digest.update(str(tensor.shape).encode() + tensor.contiguous().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

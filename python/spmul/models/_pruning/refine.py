@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from spmul.models._pruning.blocks import Call, as_out_in, weight_of
+from spmul.models._pruning.blocks import as_out_in, weight_of
+from spmul.models._pruning.calls import Call
 from spmul.models._pruning.inputs import Inputs
 
-Example = tuple[Call, Tensor, Tensor]
-"""A call of a block, its input and its target."""
+Example = tuple[Call, Tensor]
+"""A call of a block, and its target."""
 
 # Adam's first step moves a weight's contribution by this fraction of a typical weight's.
 _LEARNING_RATE = 0.02
@@ -20,14 +21,14 @@ _WARM_UP_STEPS = 4
 
 def _loss(block: nn.Module, example: Example, weights: dict[str, Tensor] | None = None) -> Tensor:
     """Each token's squared error over its target's square: the next norm makes all tokens count alike."""
-    call, hidden, target = example
-    error = call.run(block, hidden, weights) - target
+    call, target = example
+    error = call.run(block, weights) - target
     return (error.square().sum(-1) / (target.square().sum(-1) + 1e-20)).mean()
 
 
 def distance(block: nn.Module, examples: Sequence[Example]) -> float:
     """How far the block's outputs are from their targets."""
-    return sum(float(_loss(block, example)) for example in examples)
+    return float(sum(_loss(block, example) for example in examples))
 
 
 def refine(block: nn.Module, inputs: Mapping[str, Inputs], examples: Sequence[Example], epochs: int) -> None:

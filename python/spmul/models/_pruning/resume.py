@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spmul._core.errors import ArgumentError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
-from spmul.models._folder import unfinished_folder
+from spmul.models._folder import UNFINISHED, unfinished_folder
 
 SETTINGS = "spmul-settings.json"
 
 
 class Journal:
-    """Keeps each finished block on disk, for a later run with the same settings."""
+    """Keeps each finished block in `out`, for a later run with the same settings. With no `out` it keeps nothing."""
 
-    def __init__(self, out: Path, settings: Mapping[str, Any]) -> None:
-        self._folder = unfinished_folder(out)
-        path = self._folder / SETTINGS
-        if any(self._folder.glob("*.safetensors")):
+    def __init__(self, out: Path | None, settings: Mapping[str, Any]) -> None:
+        self._out, self._settings = out, settings
+        if out is not None and any((out / UNFINISHED).glob("*.safetensors")):
+            path = out / UNFINISHED / SETTINGS
             earlier = parse_object(path.read_bytes(), str(path))
             if changed := [key for key, value in settings.items() if earlier.get(key) != value]:
                 raise ArgumentError(
                     f"{out} holds an interrupted run that differs in {' and '.join(changed)}; "
                     "repeat that run's arguments to resume it, or choose another folder"
                 )
-        else:
-            with replacing(path) as file:
-                file.write(json.dumps(settings).encode())
 
     def restore(self, block: str, layers: Mapping[str, nn.Module]) -> bool:
         """Loads the block's layers if an earlier run finished them. A damaged file counts as none."""
+        if self._out is None:
+            return False
         try:
-            saved = safetensors.torch.load_file(self._path(block))
+            saved = safetensors.torch.load_file(self._out / UNFINISHED / f"{block}.safetensors")
         except (FileNotFoundError, safetensors.SafetensorError):
             return False
         parameters = _parameters(layers)
@@ -50,13 +50,30 @@ class Journal:
         return True
 
     def record(self, block: str, layers: Mapping[str, nn.Module], types: Mapping[str, torch.dtype]) -> None:
+        if self._out is None:
+            return
+        folder = unfinished_folder(self._out)
+        with replacing(folder / SETTINGS) as file:
+            file.write(json.dumps(self._settings).encode())
         tensors = {name: value.to("cpu", types[name]).contiguous() for name, value in _parameters(layers).items()}
-        with replacing(self._path(block)) as file:
+        with replacing(folder / f"{block}.safetensors") as file:
             file.write(safetensors.torch.save(tensors))
-
-    def _path(self, block: str) -> Path:
-        return self._folder / f"{block}.safetensors"
 
 
 def _parameters(layers: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
     return {name: value for prefix, layer in layers.items() for name, value in layer.named_parameters(prefix)}
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Tells, on resuming, that the calibration data or the weights have changed."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(str(tensor.shape).encode())
+        digest.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def file_stamps(folder: Path) -> list[list[object]]:
+    """The same for weights in files, without reading them."""
+    paths = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
