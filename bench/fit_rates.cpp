@@ -19,10 +19,41 @@ struct NamedRate {
 };
 
 std::vector<NamedRate> named_rates(Rates& r) {
-  std::vector<NamedRate> rates{{"memory_efficiency", &r.memory_efficiency}, {"uneven_memory", &r.uneven_memory}, {"l2_bytes", &r.l2_bytes}, {"steady_l2_bytes", &r.steady_l2_bytes}, {"load_latency", &r.load_latency}, {"held_stages", &r.held_stages}, {"early_substage", &r.early_substage}, {"spare_weight", &r.spare_weight}, {"lockstep", &r.lockstep}, {"ragged_wave", &r.ragged_wave}, {"power_share", &r.power_share}, {"power_l2_byte", &r.power_l2_byte}, {"fill_byte", &r.fill_byte}, {"promotion", &r.promotion}, {"mma_fragment", &r.mma_fragment}, {"mma_byte", &r.mma_byte}, {"mma_stage_gap", &r.mma_stage_gap}, {"launch", &r.launch}, {"mma_launch", &r.mma_launch}, {"late_start", &r.late_start}, {"pile_up", &r.pile_up}, {"stragglers", &r.stragglers}, {"block_start", &r.block_start}, {"second_wave", &r.second_wave}, {"split_finish", &r.split_finish}, {"split_k_byte", &r.split_k_byte}, {"plain_output", &r.plain_output}, {"general_output", &r.general_output}, {"tma_output", &r.tma_output}, {"store_wait", &r.store_wait}};
+  std::vector<NamedRate> rates{{"memory_efficiency", &r.memory_efficiency},
+                               {"uneven_memory", &r.uneven_memory},
+                               {"l2_bytes", &r.l2_bytes},
+                               {"steady_l2_bytes", &r.steady_l2_bytes},
+                               {"load_latency", &r.load_latency},
+                               {"held_stages", &r.held_stages},
+                               {"early_substage", &r.early_substage},
+                               {"spare_weight", &r.spare_weight},
+                               {"lockstep", &r.lockstep},
+                               {"ragged_wave", &r.ragged_wave},
+                               {"power_share", &r.power_share},
+                               {"power_l2_byte", &r.power_l2_byte},
+                               {"fill_byte", &r.fill_byte},
+                               {"promotion", &r.promotion},
+                               {"mma_fragment", &r.mma_fragment},
+                               {"mma_byte", &r.mma_byte},
+                               {"mma_stage_gap", &r.mma_stage_gap},
+                               {"launch", &r.launch},
+                               {"mma_launch", &r.mma_launch},
+                               {"late_start", &r.late_start},
+                               {"pile_up", &r.pile_up},
+                               {"stragglers", &r.stragglers},
+                               {"block_start", &r.block_start},
+                               {"second_wave", &r.second_wave},
+                               {"split_finish", &r.split_finish},
+                               {"split_k_byte", &r.split_k_byte},
+                               {"plain_output", &r.plain_output},
+                               {"general_output", &r.general_output},
+                               {"tma_output", &r.tma_output},
+                               {"store_wait", &r.store_wait}};
   for (std::size_t i = 0; i < r.formats.size(); ++i) {
     Rates::OfFormat& f = r.formats.at(i);
-    const auto add = [&](const char* name, double& value) { rates.push_back({concat("formats[", i, "].", name), &value}); };
+    const auto add = [&](const char* name, double& value) {
+      rates.push_back({concat("formats[", i, "].", name), &value});
+    };
     add("wgmma_token", f.wgmma_token);
     add("wgmma_start", f.wgmma_start);
     add("wgmma_unpack", f.wgmma_unpack);
@@ -81,7 +112,8 @@ void fit(const std::vector<Race>& races, Hardware& hardware) {
   };
   for (const double factor : {1.3, 1.1, 1.03, 1.01}) {
     for (bool has_moved = true; std::exchange(has_moved, false);) {
-      for (const NamedRate& rate : rates) has_moved |= improves(*rate.value, factor) || improves(*rate.value, 1 / factor);
+      for (const NamedRate& rate : rates)
+        has_moved |= improves(*rate.value, factor) || improves(*rate.value, 1 / factor);
     }
   }
 }

@@ -6,9 +6,9 @@
 #include <memory>
 #include <random>
 
+#include "cuda/backend.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/structured/dispatch/tune.hpp"
-#include "cuda/backend.hpp"
 #include "timed_product.hpp"
 
 using namespace spmul;

@@ -8,7 +8,20 @@ from typing import Annotated, NoReturn
 import typer
 
 import spmul
-from spmul.cli import _bench, _convert, _demo, _doctor, _dropin, _generate, _inspect, _models, _multiply, _prune, _tune
+from spmul.cli import (
+    _bench,
+    _convert,
+    _demo,
+    _doctor,
+    _dropin,
+    _eval,
+    _generate,
+    _inspect,
+    _multiply,
+    _prune,
+    _recover,
+    _tune,
+)
 from spmul.cli._terminal import escape_all_output, messages
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,7 +30,8 @@ app.command()(_demo.demo)
 app.command()(_bench.bench)
 app.command()(_tune.tune)
 app.command()(_prune.prune)
-app.command("eval")(_models.evaluate)
+app.command()(_recover.recover)
+app.command("eval")(_eval.evaluate)
 app.command()(_generate.generate)
 app.command()(_convert.convert)
 app.command()(_multiply.multiply)

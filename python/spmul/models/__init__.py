@@ -14,7 +14,19 @@ from spmul.models._evaluate import Evaluation, Figures, evaluate  # noqa: E402
 from spmul.models._generate import generate  # noqa: E402
 from spmul.models._load import load  # noqa: E402
 from spmul.models._pruning.prune import PruneReport, prune  # noqa: E402
+from spmul.models._recovery.recover import RecoverReport, recover  # noqa: E402
 
 _plugin.register()
 
-__all__ = ["Evaluation", "Figures", "PruneReport", "convert", "evaluate", "generate", "load", "prune"]
+__all__ = [
+    "Evaluation",
+    "Figures",
+    "PruneReport",
+    "RecoverReport",
+    "convert",
+    "evaluate",
+    "generate",
+    "load",
+    "prune",
+    "recover",
+]

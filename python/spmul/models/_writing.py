@@ -75,6 +75,12 @@ def write(
     return torch.cat(batches)
 
 
+def gpu_memory(device: torch.device) -> float:
+    """What this process may use. Not what is free, which changes from run to run, and would change results with it."""
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return total * torch.cuda.get_per_process_memory_fraction(device)
+
+
 def _rows_that_fit(model: Any, length: int) -> int:
     config, device = model.config.get_text_config(), model.device
     heads = getattr(config, "num_attention_heads", None) or 1
@@ -83,9 +89,7 @@ def _rows_that_fit(model: Any, length: int) -> int:
     row = length * cached * model.dtype.itemsize + config.vocab_size * _BYTES_PER_LOGIT
     memory = _CPU_MEMORY
     if device.type == "cuda":
-        # Not the memory that is free, which changes from run to run, and would change the text with it.
-        size = torch.cuda.get_device_properties(device).total_memory - model.get_memory_footprint()
-        memory = int(_GPU_MEMORY_SHARE * size)
+        memory = int(_GPU_MEMORY_SHARE * (gpu_memory(device) - model.get_memory_footprint()))
     return max(1, min(_MOST_ROWS[device.type], int(memory // row)))
 
 

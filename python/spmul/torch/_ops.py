@@ -176,9 +176,7 @@ _linear = define_product(
     " int bits=0, int group_size=0) -> Tensor",
     _Linear,
 )
-_pruned_linear = define_product(
-    "pruned_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", _PrunedLinear
-)
+_pruned_linear = define_product("pruned_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", _PrunedLinear)
 
 
 def linear(

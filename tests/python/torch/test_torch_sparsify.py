@@ -159,7 +159,9 @@ def subclass(forward):
         FalconLinear.forward,
         lambda self, x: nn.Linear.forward(self, x),
         lambda self, x: self.bias + torch.einsum("...i,oi->...o", x, self.weight),
-        lambda self, x: torch.addmm(self.bias, x.reshape(-1, self.in_features), self.weight.t()).view(*x.shape[:-1], -1),
+        lambda self, x: torch.addmm(self.bias, x.reshape(-1, self.in_features), self.weight.t()).view(
+            *x.shape[:-1], -1
+        ),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -138,7 +138,10 @@ def test_the_average_of_a_frozen_layer_is_itself_or_refused(kind, use_buffers, a
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_the_average_of_a_trainable_layer(device, use_buffers):
     layer = layer_of({"trainable": True}, device=device)
-    mean, first = AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=use_buffers), layer.to_dense()
+    mean, first = (
+        AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=use_buffers),
+        layer.to_dense(),
+    )
     for _ in range(2):
         mean.update_parameters(layer)
         layer.weight.data *= 3

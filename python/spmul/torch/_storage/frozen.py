@@ -56,9 +56,7 @@ class Frozen(Storage):
         if is_autocast and x.dtype != values and type(self) is Frozen:  # The others convert x instead.
             packed, values = _ops.pack(self._expand(held).to(x.dtype)), x.dtype
         rows, cols = self.shape
-        return _ops.linear(
-            x, packed, rows, cols, values, bias, held["weight_scale"], format.bits, format.group_size
-        )
+        return _ops.linear(x, packed, rows, cols, values, bias, held["weight_scale"], format.bits, format.group_size)
 
 
 class EightBit(Frozen):

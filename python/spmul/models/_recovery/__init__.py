@@ -1,0 +1,1 @@
+"""Distils a pruned model from its dense original."""

@@ -1,0 +1,105 @@
+"""The pruned model: as dense layers to train, and back in the form that it came in."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spmul._core.errors import ArgumentError
+from spmul.models._load import read_model
+from spmul.models._pruning.blocks import find_blocks, weight_of
+from spmul.models._pruning.solvers import QUANTIZATION_GROUP
+from spmul.models._recovery.rounding import EightBitLinear, Form
+from spmul.torch import SparseLinear
+from spmul.torch._model_layers import Layers
+
+_CPU = torch.device("cpu")
+
+
+class Student:
+    """The blocks' linear layers and vectors are trained. Embeddings and heads stay the original's."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self._folder = folder
+        stored = read_model(folder, _CPU, None, pack=True)
+        self._packed = {
+            name: Form(stored.dtype, True, layer.quantized, layer.bits, layer.group_size)
+            for name, layer in stored.named_modules()
+            if isinstance(layer, SparseLinear)
+        }
+        types, self._dtype = {name: value.dtype for name, value in stored.named_parameters()}, stored.dtype
+        del stored
+        self.model = read_model(folder, device, dtype, pack=False).requires_grad_(False)
+        if self.model.config.is_encoder_decoder:
+            raise ArgumentError(f"{type(self.model).__name__} has an encoder and a decoder; expected only one of them")
+        inside, layers = tuple(f"{name}." for name in find_blocks(self.model)), Layers(self.model)
+        self.forms: dict[str, Form] = {}
+        """Of each parameter that is trained."""
+        for name in layers.aliases:
+            if name.startswith(inside) and not layers.obstacle(name):
+                form = self.forms[f"{name}.weight"] = self._packed.get(name, Form(self._dtype))
+                trainable = _trainable(layers[name], form)
+                for alias in layers.aliases[name]:
+                    self.model.set_submodule(alias, trainable)
+        self.pruned = [name for name, form in self.forms.items() if form.is_pruned]
+        if not self.pruned:
+            raise ArgumentError(f"{folder} has no 2:4 layer; expected a pruned model, as `spmul prune` writes")
+        self._keep_four_bit_levels()
+        for name, parameter in self.model.named_parameters():
+            if name.startswith(inside) and parameter.ndim == 1:
+                self.forms[name] = Form(types.get(name, self._dtype))
+                parameter.requires_grad_()
+
+    def _keep_four_bit_levels(self) -> None:
+        """A dense folder of 4-bit weights says so by its values alone."""
+        form = Form(self._dtype, True, bits=4, group_size=QUANTIZATION_GROUP)
+        rows = (self.model.get_parameter(name).detach()[:16] for name in self.pruned)
+        is_plain = all(
+            self.forms[name] == dataclasses.replace(form, bits=None, group_size=None) for name in self.pruned
+        )
+        if is_plain and all(torch.allclose(form.rounded(part).to(part), part, rtol=2**-6, atol=0) for part in rows):
+            self.forms.update(dict.fromkeys(self.pruned, form))
+
+    @property
+    def width(self) -> int:
+        """A typical pruned layer's inputs."""
+        return statistics.median_low(self.model.get_parameter(name).shape[1] for name in self.pruned)
+
+    @property
+    def is_packed(self) -> bool:
+        config = json.loads((self._folder / "config.json").read_bytes())
+        is_quantized = any(form.quantize or form.bits for form in self._packed.values())
+        return is_quantized or bool(config.get("quantization_config") or config.get("compression_config"))
+
+    @torch.no_grad()
+    def result(self, trained: Mapping[str, Tensor], *, pack: bool) -> Any:
+        """The model to save. With nothing `trained`, it is the input, value for value."""
+        model = read_model(self._folder, _CPU, None, pack=pack and not trained)
+        for name, values in trained.items():
+            owner = model.get_submodule(name.rpartition(".")[0])
+            parameter = model.get_parameter(name)
+            parameter.data = parameter.data.clone()  # A loaded parameter may be a view of the input's mapped file.
+            (weight_of(owner) if values.ndim == 2 else parameter).copy_(values)
+        if pack and trained:
+            layers = Layers(model)
+            for name, form in self._packed.items():
+                options = {"quantize": form.quantize, "bits": form.bits, "group_size": form.group_size}
+                layers.replace(name, SparseLinear.from_dense(layers[name], **options))
+        return model
+
+
+def _trainable(layer: Any, form: Form) -> nn.Linear:
+    """Its weight is [out, in], whatever the layer's was."""
+    weight = weight_of(layer).clone(memory_format=torch.contiguous_format)
+    new = (nn.Linear if form.quantize is None else EightBitLinear)(weight.shape[1], len(weight), False, "meta")
+    new.weight, new.bias = nn.Parameter(weight), layer.bias
+    if form.quantize is not None:
+        new.quantize = form.quantize
+    return new
