@@ -21,7 +21,7 @@ export SPMUL_BUILD := $(abspath $(BUILD))
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
             $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
 
-.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check julia-check lint format clean
+.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check vllm-check julia-check lint format clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -105,6 +105,17 @@ gpu-check: ## Run every GPU test, offline; fails without a GPU
 	cmake --build build/gpu-check
 	ctest --test-dir build/gpu-check -R Gpu --progress --output-on-failure --no-tests=error
 	$(GPU_PYTHON) -m pytest -m gpu
+
+# vLLM pins its own PyTorch, so each release gets an environment to itself.
+VLLM_RELEASE ?= 0.36.0
+unexport VLLM_RELEASE
+SERVER = build/vllm-$(VLLM_RELEASE)
+vllm-check: ## Test the plug-in in the vLLM that VLLM_RELEASE names; serving over HTTP needs a GPU
+	$(PYTHON) -m venv $(SERVER)/venv
+	$(SERVER)/venv/bin/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(SERVER)/venv/bin/python -m pip install --quiet --group build pytest vllm==$(VLLM_RELEASE)
+	$(call install,$(SERVER)/venv/bin/python,$(SERVER)/spmul) '.[models]'
+	$(SERVER)/venv/bin/python -m pytest tests/vllm
 
 julia-check: $(BIN)/ninja ## Test the Julia package on the CPU, with the Julia that JULIA names
 	$(if $(shell command -v $(JULIA)),,$(error julia-check needs Julia 1.10 or later; set JULIA to its path))

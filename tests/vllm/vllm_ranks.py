@@ -1,0 +1,71 @@
+"""Runs vLLM's own layers, models and loaders on the CPU, as ranks of a gloo group.
+
+vLLM's wheel has kernels for GPUs alone. On a platform that it does not know, its layers fall back on plain PyTorch.
+Attention has no such fallback, so it is replaced by that of a single sequence with no cache.
+"""
+
+import os
+
+import torch
+
+
+def start(rank, rendezvous):
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1", VLLM_LOGGING_LEVEL="ERROR")
+    torch.set_num_threads(1)
+    from vllm import platforms
+    from vllm.platforms.cpu import CpuPlatform
+
+    class PlainPlatform(CpuPlatform):
+        _enum = platforms.PlatformEnum.OOT
+
+    platforms._current_platform = PlainPlatform()
+
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
+
+    from spmul._vllm import register
+
+    register()
+    Attention.forward = attend
+    with set_current_vllm_config(VllmConfig()):
+        distributed.init_distributed_environment(2, rank, f"file://{rendezvous}", rank, "gloo")
+        distributed.initialize_model_parallel(2)
+
+
+def attend(self, query, key, value):
+    heads = (each.unflatten(-1, (-1, self.head_size)).transpose(0, 1) for each in (query, key, value))
+    options = {"is_causal": self.attn_type == "decoder", "scale": self.impl.scale, "enable_gqa": True}
+    return torch.nn.functional.scaled_dot_product_attention(*heads, **options).transpose(0, 1).flatten(1)
+
+
+def run(function, *arguments, **options):
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    with set_current_vllm_config(VllmConfig()), torch.no_grad():
+        try:
+            return function(*arguments, **options)
+        except Exception as error:  # Not all of vLLM's errors can be pickled.
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def engine_config(folder, **options):
+    from vllm.engine.arg_utils import EngineArgs
+
+    usual = {"enforce_eager": True, "skip_tokenizer_init": True, "tensor_parallel_size": 2, "max_model_len": 64}
+    return EngineArgs(str(folder), **usual | options).create_engine_config()
+
+
+def load(folder, **options):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    config = engine_config(folder, **options)
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config)
+
+
+def forward(model, ids):
+    """A language model's logits, or an encoder's hidden states."""
+    hidden = model(ids, torch.arange(len(ids)))
+    return model.compute_logits(hidden) if hasattr(model, "lm_head") else hidden
