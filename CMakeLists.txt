@@ -7,7 +7,6 @@ set(parent_has_cxx ${CMAKE_CXX_COMPILER_LOADED})
 project(spmul VERSION ${version} LANGUAGES C CXX)
 
 set(SPMUL_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
-set(SPMUL_CUDA_ARCHITECTURES "80-real;90-real;90-virtual" CACHE STRING "Targets of the kernels that run on any GPU")
 option(SPMUL_OPENMP "Use OpenMP threads where the compiler has them" ON)
 option(SPMUL_TESTS "Build the C and C++ tests and examples" OFF)
 option(SPMUL_PYTHON "Build the Python extension" OFF)

@@ -1,6 +1,7 @@
 // A line of what time_configs writes and fit_rates reads.
 #pragma once
 
+#include <algorithm>
 #include <iostream>
 
 #include "core/error.hpp"

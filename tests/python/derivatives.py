@@ -1,5 +1,6 @@
 """Every way in which PyTorch differentiates or traces a function, for comparing a product with its dense formula."""
 
+import pytest
 import torch
 import torch.utils.checkpoint
 from torch import func
@@ -78,6 +79,8 @@ def fx_graph(f, operands):
 
 
 def jit_trace(f, operands):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
     graph = torch.jit.trace(lambda *each: f(*each), operands)
     return graph(*other(*operands)), backward(graph, operands)
 

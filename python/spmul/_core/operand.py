@@ -1,9 +1,26 @@
 """What every sparse object shares."""
 
+import operator
+import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
+
+import numpy as np
 
 from spmul._core.errors import DTypeError
+
+
+class _TorchFunction(classmethod):  # type: ignore[type-arg]
+    """Dynamo turns `a @ tensor` into `tensor.matmul(a)`, since its table of reflected operators lacks `@`.
+
+    It looks `__torch_function__` up just before it reads that table, so this is the moment to complete it.
+    """
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if (builtins := sys.modules.get("torch._dynamo.variables.builtin")) is not None:
+            reflected = getattr(builtins, "BUILTIN_TO_TENSOR_RFN_MAP", {})
+            reflected.setdefault(operator.matmul, sys.modules["torch"].Tensor.__rmatmul__)
+        return super().__get__(instance, owner)
 
 
 class SparseOperand:
@@ -17,8 +34,10 @@ class SparseOperand:
     # matmul knows every kind of operand, so it is defined after them, and puts itself here.
     _matmul: ClassVar[Callable[..., Any]]
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         """NumPy would otherwise wrap the object in an array of no axes, and compute with that."""
+        if sys._getframe(1).f_code.co_name == "_matmul_dispatch":  # SciPy's `@` needs that to try __rmatmul__.
+            return np.empty((), object)
         raise DTypeError(f"a {type(self).__name__} does not become an array by itself; call its to_dense()")
 
     def __matmul__(self, other: Any) -> Any:
@@ -27,9 +46,10 @@ class SparseOperand:
     def __rmatmul__(self, other: Any) -> Any:
         return SparseOperand._matmul(other, self)
 
-    @classmethod
+    @_TorchFunction
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Without this, `tensor @ sparse` reaches __rmatmul__ through a C++ exception, which takes 15 us."""
-        if getattr(function, "__name__", "") in ("matmul", "__matmul__") and not kwargs:
-            return SparseOperand._matmul(*args)
-        return NotImplemented
+        name = getattr(function, "__name__", "")
+        if kwargs or name not in ("matmul", "__matmul__", "__rmatmul__"):
+            return NotImplemented
+        return SparseOperand._matmul(*(args[::-1] if name == "__rmatmul__" else args))

@@ -19,8 +19,7 @@ def is_observed() -> bool:
             or state._are_functorch_transforms_active()
             or state._is_tracing()
             or torch.autograd.forward_ad._current_level >= 0
-            # A tracer that runs before dispatch has a stack of its own, and always comes with a function mode.
-            or (state._is_torch_function_mode_enabled() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+            or state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)  # As in torch.export.
         )
     except AttributeError:
         if getattr(torch.__spec__, "_initializing", False):  # Another thread is still importing PyTorch.

@@ -129,7 +129,7 @@ class Request:
     def is_tracked(self) -> bool:
         """Whether PyTorch differentiates or traces a dense operand, and so must see each step."""
         tensors = [each for each in (self.a, self.b, self.c, self.bias) if is_tensor(each)]
-        return bool(tensors) and (
+        return len(tensors) > 0 and (
             is_observed() or any(needs_gradient(each) or is_legacy_batch(each) for each in tensors)
         )
 

@@ -164,7 +164,7 @@ class _Matmul(NamedTuple):
             return operand
         if name == "weight_scale":
             if operand.ndim >= len(self.shape):
-                operand = operand.flatten(-2)
+                operand = operand.reshape(*operand.shape[:-2], math.prod(operand.shape[-2:]))
             return operand.unsqueeze(-2) if has_tokens else operand
         return operand.unsqueeze(-1) if has_tokens and (operand.ndim == 1 or operand.shape == shape[:-1]) else operand
 

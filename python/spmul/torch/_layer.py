@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spmul import Sparse24
+from spmul import Sparse24, is_pruned
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul.torch import _ops, _pickles, _sources, _state, _tracing, _weight_view
@@ -247,9 +247,14 @@ class SparseLinear(nn.Linear):
         return super().train(mode)
 
     def _clear_pruned(self) -> None:
-        """Some optimisers move the weights outside the mask. A sharded parameter is left to its wrapper."""
+        """Some optimisers move the weights outside the mask. A sharded parameter is left to its wrapper.
+
+        A weight that is still 2:4 is left too: it may be another layer's, whose mask is about to follow.
+        """
         weight = self._parameters.get("weight")
-        if type(weight) is nn.Parameter and weight.shape == self.mask.shape and not _tracing.is_tracing():
+        if type(weight) is not nn.Parameter or weight.shape != self.mask.shape or _tracing.is_tracing():
+            return
+        if not weight.is_meta and not is_pruned(self._oriented(weight.detach())):
             with torch.inference_mode(weight.is_inference()):
                 weight.data.masked_fill_(~self.mask, 0)
 

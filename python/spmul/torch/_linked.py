@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from spmul._core.errors import ArgumentError, GradientError
 
 # These read a tensor's memory without going through an operator.
-_NEED_MEMORY = {"numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__", "__repr__"}
+_NEED_MEMORY = {"numpy", "tolist", "__array__", "__reduce_ex__", "__repr__"}
 
 
 class Link(Protocol):
@@ -51,6 +51,8 @@ class LinkedTensor(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if not args or not isinstance(self := args[0], LinkedTensor):
                 return func(*args, **kwargs)
+            if name == "__deepcopy__":
+                return _within(self._link.read(), self).clone()
             if name in _NEED_MEMORY or (name == "__dlpack__" and self.HAS_MEMORY):
                 result = func(_within(self._link.read(), self), *args[1:], **kwargs)
                 if name in ("numpy", "__array__"):

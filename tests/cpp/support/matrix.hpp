@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "api/operand.hpp"
+#include "api/structured/checks.hpp"
 #include "core/structured/formats/two_four.hpp"
 #include "core/view.hpp"
 #include "support/device.hpp"

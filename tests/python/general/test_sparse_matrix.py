@@ -29,7 +29,7 @@ def test_from_scipy_and_back(kind, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_from_pytorch_and_back(device, layout):
     dense = torch.from_numpy(DENSE).to(device)
-    tensor = dense.to_sparse(layout=getattr(torch, f"sparse_{layout}")).requires_grad_()
+    tensor = dense.to_sparse(layout=getattr(torch, f"sparse_{layout}"))
     a = spmul.as_sparse(tensor)
     assert (a.dtype, a.device, a.to_torch().layout) == (torch.float32, dense.device, tensor.layout)
     assert torch.equal(a.to_dense(), dense)

@@ -66,9 +66,9 @@ def test_opcheck(device, case):
     arguments = {
         "pack": (weight,),
         "expand": (pack(weight), 8, 12, torch.float32),
-        "linear": (x, pack(weight), 8, 12, torch.float32, dense.bias, None, True),
-        "linear in 8 bits": (x, pack(weight.to(torch.int8)), 8, 12, torch.int8, dense.bias, scale, False),
-        "pruned_linear": (x, dense.weight, dense.bias, True),
+        "linear": (x, pack(weight), 8, 12, torch.float32, dense.bias),
+        "linear in 8 bits": (x, pack(weight.to(torch.int8)), 8, 12, torch.int8, dense.bias, scale),
+        "pruned_linear": (x, dense.weight, dense.bias),
     }
     outcomes = torch.library.opcheck(getattr(torch.ops.spmul, case.split()[0]), arguments[case])
     assert set(outcomes.values()) == {"SUCCESS"}

@@ -111,6 +111,7 @@ def run_rank(rank, folder):
 
 def test_two_processes_compute_what_one_does(tmp_path):
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, __file__, tmp_path]
     assert subprocess.run(command, env=environment, timeout=300).returncode == 0
 

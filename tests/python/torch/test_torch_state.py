@@ -74,8 +74,8 @@ def test_a_state_dict_refuses_what_would_not_be_a_weight(kind):
         next(iter(state.values())).zero_()
     with pytest.raises(spmul.FormatError, match="two bits in each group"):
         state["bitmask"].copy_(torch.tensor(255))
-    with pytest.raises(spmul.Error, match="6, 41"):
-        state["shape"].copy_(torch.tensor([[6], [41]]))
+    with pytest.raises(spmul.FormatError, match="6, 49"):
+        state["shape"].copy_(torch.tensor([[6], [49]]))
     with pytest.raises(ValueError, match="read-only"):
         state["bitmask"].numpy()[0] = 0
     assert_alike(layer, before)

@@ -210,7 +210,7 @@ TEST_P(EachDevice, EmptyProductsWork) {
 TEST_P(EachDevice, SparePositionsMayBeEqualOrOutOfOrder) {
   Trial trial(GetParam(), plain(Type::fp16, 136, 24, 320), 5);
   Bytes bytes = trial.packed().buffer().read();
-  const PackedView weight = trial.packed().view_of(bytes);
+  const TwoFour weight{trial.packed().view_of(bytes)};
   for (std::int64_t row = 0; row < weight.rows; ++row) {
     for (std::int64_t group = 0; group < weight.groups(); ++group) {
       Fp16* kept = weight.values<Fp16>(0, row) + 2 * group;

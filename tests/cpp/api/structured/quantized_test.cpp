@@ -1,5 +1,5 @@
 // 4- and 8-bit weights: their arithmetic, and each device's bits against the reference's.
-#include "core/structured/formats/weight_quantization.hpp"
+#include "core/structured/formats/quantized.hpp"
 #include "cpu/each_set.hpp"
 #include "reference/structured/backend.hpp"
 #include "spmul/quantize.hpp"

@@ -1,6 +1,6 @@
 #include "core/error.hpp"
 #include "cpu/each_set.hpp"
-#include "cpu/structured/multiply.hpp"
+#include "cpu/structured/backend.hpp"
 #include "cpu/structured/operands.hpp"
 #include "reference/structured/backend.hpp"
 

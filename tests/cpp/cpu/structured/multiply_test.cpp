@@ -1,4 +1,4 @@
-#include "cpu/structured/multiply.hpp"
+#include "cpu/structured/backend.hpp"
 
 #include <pthread.h>
 

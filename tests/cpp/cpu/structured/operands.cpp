@@ -95,7 +95,7 @@ std::vector<double> FencedMatrix::values() const {
 }
 
 FencedWeight::FencedWeight(const View& shape, Pattern of)
-    : PackedView{{shape.type, of, shape.rows, shape.cols}}, memory(bytes() * shape.batches) {
+    : TwoFour{{shape.type, of, shape.rows, shape.cols}}, memory(bytes() * shape.batches) {
   data = memory.data();
   batches = shape.batches;
   batch_bytes = batches > 1 ? bytes() : 0;

@@ -57,7 +57,7 @@ struct FencedMatrix : View {
   [[nodiscard]] std::vector<double> values() const;
 };
 
-struct FencedWeight : PackedView {
+struct FencedWeight : TwoFour {
   FencedBytes memory;
 
   FencedWeight(const View& shape, Pattern of);

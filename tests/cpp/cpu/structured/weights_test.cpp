@@ -1,7 +1,6 @@
-#include "cpu/structured/formats/two_four.hpp"
-
 #include "core/error.hpp"
 #include "cpu/each_set.hpp"
+#include "cpu/structured/backend.hpp"
 #include "cpu/structured/operands.hpp"
 #include "cpu/threads.hpp"
 #include "reference/structured/backend.hpp"
