@@ -9,7 +9,7 @@ import typer
 
 from spmul._core.extras import require
 from spmul.cli import _evaluation
-from spmul.cli._model_options import TEXT_HELP, Context, Images, Model, reporting
+from spmul.cli._model_options import TEXT_HELP, Column, Context, Images, Model, reporting
 from spmul.cli._options import DeviceChoice, DeviceOption, check_plot, choose_device
 from spmul.cli._terminal import messages, note
 
@@ -17,10 +17,12 @@ from spmul.cli._terminal import messages, note
 def evaluate(
     model: Model,
     original: Annotated[str | None, typer.Option(help="The dense model. By default the one it came from.")] = None,
-    text: Annotated[str | None, typer.Option(help=f"Text for the perplexity: {TEXT_HELP}")] = None,
+    text: Annotated[str | None, typer.Option(help=f"Held-out text: {TEXT_HELP}")] = None,
+    column: Column = None,
     images: Images = None,
     tokens: Annotated[int | None, typer.Option(help="Use this many tokens of the text. By default all.")] = None,
     context: Context = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="A question for both models. May be repeated.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="The type to compute in. By default float32 on the CPU, else the model's.")
     ] = None,
@@ -28,7 +30,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     device: DeviceOption = DeviceChoice.auto,
 ) -> None:
-    """Show a pruned model's perplexity, size and speed beside the original's, and each layer's error."""
+    """Compare a pruned model with its original: outputs, perplexity, answers, size and speed."""
     models = require("spmul.models", "spmul eval")
     check_plot(plot)
     with reporting(), messages.status("Measuring"):
@@ -36,9 +38,11 @@ def evaluate(
             model,
             original=original,
             text=text,
+            column=column,
             images=images,
             tokens=tokens,
             context=context,
+            prompts=prompt or None,
             device=choose_device(device),
             dtype=dtype,
         )

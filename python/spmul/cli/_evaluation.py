@@ -15,7 +15,9 @@ from spmul._io.atomic import replacing
 from spmul.cli._terminal import results, size_text, table
 
 if TYPE_CHECKING:
-    from spmul.models import Evaluation
+    from rich.table import Table
+
+    from spmul.models import Comparison, Evaluation
 
 _BAR_WIDTH = 24
 
@@ -27,6 +29,14 @@ def show(found: Evaluation) -> None:
         for name, error in found.layer_errors.items():
             errors.add_row(name, "#" * round(_BAR_WIDTH * min(1, error / largest)), f"{error:.1%}")
         results.print(errors)
+    if found.model.answers:
+        models = {"This model": found.model, **({"Original": found.original} if found.original else {})}
+        answers = table("Prompt", *models, labels=3)
+        for prompt in found.model.answers:
+            answers.add_row(
+                prompt, *(" ".join(each.answers[prompt].split()) or "(nothing)" for each in models.values())
+            )
+        results.print(answers)
 
     rows: list[tuple[str, str, Callable[[float], str]]] = [
         (f"Perplexity on {found.tokens} tokens", "perplexity", "{:.2f}".format),
@@ -40,6 +50,19 @@ def show(found: Evaluation) -> None:
             theirs = getattr(found.original, field, None)
             figures.add_row(label, text(ours), *((text(theirs), f"{ours / theirs:.2f}") if theirs else ()))
     results.print(figures)
+    if found.comparison is not None:
+        results.print(_comparison_table(found.comparison, found.tokens, is_language=bool(found.model.decode_speed)))
+
+
+def _comparison_table(comparison: Comparison, tokens: int, *, is_language: bool) -> Table:
+    made = table(f"Against the original, on {tokens} tokens", "")
+    if comparison.cosine is None:
+        made.add_row("Divergence, nats", f"{comparison.divergence:.4f}")
+        made.add_row(f"Same top {'token' if is_language else 'class'}", f"{comparison.agreement:.1%}")
+    else:
+        made.add_row("Mean cosine of the embeddings", f"{comparison.cosine:.4f}")
+        made.add_row("Same nearest neighbour", f"{comparison.agreement:.1%}")
+    return made
 
 
 def _by_role(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:

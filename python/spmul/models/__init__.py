@@ -13,12 +13,14 @@ from spmul.models._convert import convert  # noqa: E402
 from spmul.models._evaluate import Evaluation, Figures, evaluate  # noqa: E402
 from spmul.models._generate import generate  # noqa: E402
 from spmul.models._load import load  # noqa: E402
+from spmul.models._outputs import Comparison  # noqa: E402
 from spmul.models._pruning.prune import PruneReport, prune  # noqa: E402
 from spmul.models._recovery.recover import RecoverReport, recover  # noqa: E402
 
 _plugin.register()
 
 __all__ = [
+    "Comparison",
     "Evaluation",
     "Figures",
     "PruneReport",

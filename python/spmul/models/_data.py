@@ -23,7 +23,7 @@ _LONGEST_DEFAULT_CONTEXT = 1024
 _BATCH_TOKENS = 1024
 _IMAGES_PER_BATCH = 4
 _USUAL_PATCHES = 196
-_SAMPLED_LENGTH = 256
+_SAMPLED_LENGTH, _SAMPLED_TOKENS, _SAMPLED_PATCHES = 256, {"cpu": 1024, "cuda": 16384}, 1 << 16
 
 
 def input_batches(
@@ -32,23 +32,24 @@ def input_batches(
     *,
     text: Text | None,
     images: Source | None,
-    tokens: int,
+    tokens: int | None,
     context: int | None,
     device: torch.device,
     column: Column = None,
+    split: str = "train",
 ) -> list[Batch]:
-    """About `tokens` tokens of whatever the model in `folder` reads."""
+    """About `tokens` tokens of whatever the model in `folder` reads. None is all of a text, or a sample of the rest."""
     check_inputs(model, text, images)
     processor = read_processor(model, folder)
     if images is not None:
-        return image_batches(model, processor, images, tokens=tokens)
+        return image_batches(model, processor, images, tokens=tokens or _SAMPLED_PATCHES)
     context = context_length(model, processor, context)
     if text is None:
-        rows = write(
-            fastest_copy(model, device), processor, tokens=tokens, length=min(context, tokens, _SAMPLED_LENGTH)
-        )
-        return stacked(list(rows.flatten().split(context)))
-    corpus = read_text(text, processor, split="train", tokens=tokens, column=column)
+        tokens = tokens or _SAMPLED_TOKENS[device.type]
+        length = min(context, tokens, _SAMPLED_LENGTH)
+        # Pruning and recovery use the seeds from 0 up, so they have not seen this text.
+        return stacked(list(write(fastest_copy(model, device), processor, tokens=tokens, length=length, seed=-1)))
+    corpus = read_text(text, processor, split=split, tokens=tokens, column=column)
     return text_batches(model, processor, corpus, tokens=tokens, context=context)
 
 

@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,22 @@ from torch import Tensor, nn
 
 from spmul._core.errors import ArgumentError, Error
 from spmul.models import _data
-from spmul.models._corpus import read_text
+from spmul.models._corpus import Column, Text
 from spmul.models._folder import recorded_original
+from spmul.models._generate import generate
 from spmul.models._load import read_model
 from spmul.models._options import Device, DType, check_count, device_named, type_named
+from spmul.models._outputs import Comparison, Reader, compare, pooling_of
 from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
 from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
 from spmul.models._speed import decode_speed, prompt_speed
 from spmul.torch import SparseLinear
 
-_ERROR_TOKENS = 1024
+_ERROR_BATCHES = 4
 _DECODE_PROMPT = 128
+_QUESTIONS = ("What is the capital of France?", "Why is the sky blue?", "Write a sentence about the sea.")
+_OPENINGS = ("The capital of France is", "Water boils when", "Once upon a time")
+_ANSWER_TOKENS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,8 @@ class Figures:
     """Tokens a second when it reads a prompt."""
     decode_speed: float | None = None
     """Tokens a second when it writes, at batch 1."""
+    answers: Mapping[str, str] = field(default_factory=dict)
+    """Its likeliest text after each prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +55,12 @@ class Evaluation:
 
     model: Figures
     original: Figures | None
+    comparison: Comparison | None
+    """How far its outputs are from the original's."""
     layer_errors: Mapping[str, float]
     """For each 2:4 layer, on the original's inputs: the norm of its output's error over that of the true output."""
     tokens: int
-    """How many tokens the perplexity covers."""
+    """How many tokens the perplexity and the comparison cover."""
     device: str
     dtype: str
 
@@ -60,22 +69,26 @@ def evaluate(
     model: Source,
     *,
     original: Source | None = None,
-    text: Source | None = None,
+    text: Text | None = None,
+    column: Column = None,
     images: Source | None = None,
     tokens: int | None = None,
     context: int | None = None,
+    prompts: str | Sequence[str] | None = None,
     device: Device = None,
     dtype: DType = None,
 ) -> Evaluation:
-    """Measures the perplexity, size and speed of a model and of its original, and each pruned layer's error.
+    """Compares a model with its original: outputs, perplexity, answers, size, speed and each pruned layer's error.
 
     Args:
         model: A folder or a hub name.
         original: The dense model. By default the one that `prune` made this one from.
-        text: A file, gzipped or not, or the data set `NAME[:CONFIG[:SPLIT]]`. Do not use the calibration text.
-        images: A folder of images, for the layer errors of a vision model.
+        text: As for `prune`, but not the same text. Without it, a language model's original writes some.
+        column: The column of `text` to read, or several to join.
+        images: A folder of images, for a vision model.
         tokens: Uses about this many tokens, from all over the text. By default all of it.
         context: The tokens in one window, and in the timed prompt. By default 1024, or what the model can take.
+        prompts: What a language model is to answer, or to continue if it has no chat template. By default three.
         device: By default the GPU, if there is one.
         dtype: The type to compute in. By default the model's own on a GPU, and float32 on the CPU.
     """
@@ -93,25 +106,29 @@ def evaluate(
     for network in networks:
         _cast(network, compute_type)
 
-    windows: list[Batch] = []
-    if is_language_model(networks[0]):
-        tokenizer = read_tokenizer(folder)
+    is_language, batches = is_language_model(networks[0]), []
+    if original_folder is not None or (is_language and text is not None):
+        data: dict[str, Any] = {"text": text, "column": column, "images": images, "tokens": tokens, "context": context}
+        batches = _data.input_batches(networks[-1], folder, **data, device=where, split="test")
+    figures = [Figures(nbytes=size) for size in sizes]
+    if is_language:
+        tokenizer, windows = read_tokenizer(folder), [] if text is None else batches
         context = _data.context_length(networks[0], tokenizer, context)
-        if text is not None:
-            words = read_text(text, tokenizer, split="test", tokens=tokens)
-            windows = _data.text_batches(networks[0], tokenizer, words, tokens=tokens, context=context)
-    errors = {}
+        figures = [
+            _language_figures(network, size, windows, context, _answers(network, tokenizer, prompts))
+            for network, size in zip(networks, sizes, strict=True)
+        ]
+    comparison, errors = None, {}
     if original_folder is not None:
-        samples = windows[-1:] or _data.input_batches(
-            networks[1], folder, text=text, images=images, tokens=_ERROR_TOKENS, context=context, device=where
-        )
-        errors = _layer_errors(networks[0], networks[1], samples)
-    figures = [_figures(network, size, windows, context) for network, size in zip(networks, sizes, strict=True)]
+        ours, theirs = (Reader(network, pooling_of(folder)) for network in networks)
+        comparison = compare(ours, theirs, batches)
+        errors = _layer_errors(networks[0], networks[1], batches[:: -(-len(batches) // _ERROR_BATCHES)])
     return Evaluation(
         model=figures[0],
         original=None if original_folder is None else figures[1],
+        comparison=comparison,
         layer_errors=errors,
-        tokens=sum(batch["input_ids"].numel() for batch in windows),
+        tokens=_data.token_count(networks[0], batches),
         device=torch.cuda.get_device_name(where) if where.type == "cuda" else "CPU",
         dtype=str(compute_type).removeprefix("torch."),
     )
@@ -152,14 +169,29 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def _figures(model: Any, nbytes: int, windows: Sequence[Batch], context: int | None) -> Figures:
-    if context is None or not is_language_model(model):
-        return Figures(nbytes=nbytes)
+def _answers(model: Any, tokenizer: Any, prompts: str | Sequence[str] | None) -> dict[str, str]:
+    is_chat, answers = bool(tokenizer.chat_template), {}
+    asked = [prompts] if isinstance(prompts, str) else prompts
+    for prompt in (_QUESTIONS if is_chat else _OPENINGS) if asked is None else asked:
+        try:
+            pieces = generate(model, prompt, max_new_tokens=_ANSWER_TOKENS, chat=is_chat, tokenizer=tokenizer)
+        except ArgumentError:
+            if asked is not None:
+                raise
+            continue  # One of our own prompts does not suit this model's template or context.
+        answers[prompt] = "".join(pieces)
+    return answers
+
+
+def _language_figures(
+    model: Any, nbytes: int, windows: Sequence[Batch], context: int, answers: Mapping[str, str]
+) -> Figures:
     prompt = torch.arange(context) % model.get_input_embeddings().num_embeddings
     start = prompt[: min(_DECODE_PROMPT, context // 2)]
     new_tokens, repeats = (64, 5) if model.device.type == "cuda" else (16, 1)
     return Figures(
         nbytes=nbytes,
+        answers=answers,
         perplexity=perplexity(model, windows) if windows else None,
         prompt_speed=prompt_speed(model, prompt, repeats=repeats),
         decode_speed=decode_speed(model, start, new_tokens=min(new_tokens, context - len(start)), repeats=repeats),
@@ -183,13 +215,13 @@ def _layer_errors(model: Any, original: Any, batches: Sequence[Batch]) -> dict[s
     layers = _packed_layers(model)
     errors, norms = dict.fromkeys(layers, 0.0), dict.fromkeys(layers, 0.0)
 
-    def compare(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def note(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         errors[name] += float((layers[name](args[0]).float() - output).square().sum())
         norms[name] += float(output.float().square().sum())
 
     with contextlib.ExitStack() as hooks:
         for name in layers:
-            hooks.enter_context(original.get_submodule(name).register_forward_hook(functools.partial(compare, name)))
+            hooks.enter_context(original.get_submodule(name).register_forward_hook(functools.partial(note, name)))
         for batch in batches:
             original(**{key: tensor.to(original.device) for key, tensor in batch.items()})
     return {name: math.sqrt(errors[name] / norm) for name, norm in norms.items() if norm}

@@ -87,24 +87,23 @@ TEST(Fork, ChildAndGrandchildKeepTheirThreads) {
 }
 
 #ifdef _OPENMP
-TEST(Fork, ChildSurvivesAnotherLibrarysPool) {
-  const Threads threads(3);
+bool another_librarys_team_has_three() {
   std::atomic<int> team = 0;
 #pragma omp parallel
   ++team;
-  ASSERT_EQ(team, 3);
+  return team == 3;
+}
+
+TEST(Fork, ChildSurvivesAnotherLibrarysPool) {
+  const Threads threads(3);
+  ASSERT_TRUE(another_librarys_team_has_three());
   EXPECT_TRUE(succeeds_in_child(uses_every_thread));
 }
 
 TEST(Fork, AnotherLibraryInTheChildSurvivesOurPool) {
   const Threads threads(3);
   ASSERT_TRUE(uses_every_thread());
-  EXPECT_TRUE(succeeds_in_child([] {
-    std::atomic<int> team = 0;
-#pragma omp parallel
-    ++team;
-    return team == 3;
-  }));
+  EXPECT_TRUE(succeeds_in_child(another_librarys_team_has_three));
 }
 #endif
 

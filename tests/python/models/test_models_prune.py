@@ -77,7 +77,7 @@ def test_the_dense_format_loads_in_transformers_and_equals_the_packed(run, famil
     torch.testing.assert_close(tiny.logits(models.load(packed)), tiny.logits(plain), rtol=1e-4, atol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(dense)("ab")["input_ids"] == tiny.tokenizer()("ab")["input_ids"]
     note = json.loads((packed / "config.json").read_text())["quantization_config"]
-    assert note["sparsity_config"]["format"] == "sparse-24-bitmask"
+    assert (note["quant_method"], note["version"]) == ("spmul", 2)
     assert (packed / "model.safetensors").stat().st_size < 0.85 * (dense / "model.safetensors").stat().st_size
 
 

@@ -130,7 +130,7 @@ def test_the_best_weights_are_kept_and_not_the_last(data, tmp_path, monkeypatch)
         Optimizer, "step", lambda self, rate, at, **move: step(self, 0.2 if at > 11 else rate, at, **move)
     )
     report = recover(data / "llama-2-4", tmp_path)
-    assert report.after < report.before < report.curve[-1][1]
+    assert report.after < 0.9 * min(report.before, report.curve[-1][1])
     assert divergence(tmp_path, tiny.make("llama")) < divergence(data / "llama-2-4", tiny.make("llama"))
 
 

@@ -162,6 +162,7 @@ def _swap(layers: Layers, name: str, new: SparseLinear) -> None:
         return
     from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
+    getattr(hook, "original_devices", {}).pop("_reserve", None)
     remove_hook_from_module(layers[name])
     layers.replace(name, new.eval())
     hook.offload_buffers = False  # The offloaded files do not hold the packed weight.

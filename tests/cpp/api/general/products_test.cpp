@@ -172,7 +172,7 @@ TEST_P(GeneralProducts, RowsOfEveryLengthTimesSparse) {
 
 TEST_P(GeneralProducts, HugeRowsWithinAnyBudget) {
   for (const int cols : {1, 5000, 1'000'000}) {
-    const Type type = cols == 1 ? Type::int8 : cols == 5000 ? Type::complex64 : Type::fp64;
+    const Type type = cols == 1 ? Type::int32 : cols == 5000 ? Type::complex64 : Type::fp64;
     const Entries a = random_entries(random, type, {9, 30'000}, [](auto row) { return row % 4 == 0 ? 12'000 : row; });
     Entries b =
         random_entries(random, type, {30'000, cols}, [&](auto row) { return row == 7 ? 6000 : random.between(0, 3); });

@@ -183,7 +183,7 @@ TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
 
 std::string explain(std::int64_t tokens, std::int64_t size) {
   const View x{nullptr, Type::fp32, 1, tokens, size};
-  return cpu::explain({{{Type::fp32, Pattern::two_of_four, size, size}}, x, x});
+  return cpu::explain({{Type::fp32, Pattern::two_of_four, size, size}, x, x});
 }
 
 TEST_P(CpuMultiply, ChoosesByTokensAndKeepsSmallWorkSerial) {
