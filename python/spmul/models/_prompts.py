@@ -6,6 +6,7 @@ fills until it ends its turn or has written that many tokens.
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -74,6 +75,14 @@ def template_tokens(tokenizer: Any) -> list[list[int]]:
         raise FormatError("the model's chat template leaves out a user's turn or its answer")
     texts = [*first.split(_QUESTION)[:2], second.split(_ANSWER)[1].split(_QUESTION)[0]]
     return [tokenizer(text, add_special_tokens=False)["input_ids"] for text in texts]
+
+
+def can_chat(tokenizer: Any) -> bool:
+    try:
+        return bool(tokenizer.chat_template and template_tokens(tokenizer))
+    except FormatError as error:
+        warnings.warn(f"the model writes no conversations, as {error}", stacklevel=2)
+        return False
 
 
 def conversations(tokenizer: Any, rows: int, length: int) -> Tensor:

@@ -57,7 +57,7 @@ def write(
     while left > 0:
         began, rows = time.monotonic(), math.ceil(left / math.ceil(left / most))
         prompts = _prompts.prose(tokenizer, rows, length, seeds, random)
-        if tokenizer.chat_template and chat_share:
+        if chat_share and _prompts.can_chat(tokenizer):
             is_chat = (torch.arange(rows + 1) * chat_share).ceil().diff() > 0
             prompts[is_chat] = _prompts.conversations(tokenizer, int(is_chat.sum()), length)
         try:

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import tiny_models
-from spmul import FormatError
 from spmul.models import _writing
 from spmul.models._writing import write
 
@@ -85,6 +84,6 @@ def test_a_batch_that_does_not_fit_is_halved():
     assert write(model, tiny_models.tokenizer(), tokens=80, length=8).shape == (10, 8)
 
 
-def test_a_template_that_drops_the_turns_is_named():
-    with pytest.raises(FormatError, match="chat template"):
-        write(tiny_models.make("llama"), chat_tokenizer("hello"), tokens=8, length=8)
+def test_a_template_that_drops_the_turns_is_named_and_prose_is_written():
+    with pytest.warns(UserWarning, match="no conversations.*chat template"):
+        assert write(tiny_models.make("llama"), chat_tokenizer("hello"), tokens=8, length=8).shape == (1, 8)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spmul._core.errors import FormatError
 from spmul.models import _data, _prompts
 from spmul.models._corpus import Column, Text, read_text
 from spmul.models._placement import fastest_copy
@@ -96,23 +94,12 @@ def read_calibration(
     context = _data.context_length(model, processor, context)
     if chat_share is None:
         chat_share = _CHAT_SHARE if text is None else _CHAT_SHARE_BESIDE_TEXT
-    chat = int(tokens * chat_share) if chat_share and _can_chat(model, processor) else 0
+    chat = int(tokens * chat_share) if chat_share and is_language_model(model) and _prompts.can_chat(processor) else 0
     if text is None:
         return Calibration([], Writing(tokens - chat, chat, context), processor)
     corpus = read_text(text, processor, split="train", tokens=tokens, column=column)
     given = _data.text_batches(model, processor, corpus, tokens=max(2, tokens - chat), context=context)
     return Calibration(given, Writing(0, chat, context) if chat else None, processor)
-
-
-def _can_chat(model: Any, tokenizer: Any) -> bool:
-    if not (is_language_model(model) and tokenizer.chat_template):
-        return False
-    try:
-        _prompts.template_tokens(tokenizer)
-    except FormatError as error:
-        warnings.warn(f"the model writes no conversations to calibrate on, as {error}", stacklevel=4)
-        return False
-    return True
 
 
 def _write(model: Any, tokenizer: Any, plan: Writing) -> list[Tensor]:
