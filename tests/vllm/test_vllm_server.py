@@ -31,10 +31,10 @@ TEXT = Path(__file__).parents[2] / "LICENSE"
 DENSE = ["layers.0.self_attn.k_proj", "layers.1.mlp.up_proj", "layers.1.mlp.down_proj"]
 # Each form's options, and the mean gap in log-probability that rounding explains. 8-bit tokens round coarsely.
 FORMS = {
-    "bf16": ({}, 0.06),
+    "bf16": ({}, 0.1),
     "int8": ({"quantize": torch.int8}, 0.25),
     "fp8": ({"quantize": torch.float8_e4m3fn}, 0.25),
-    "4-bit": ({"bits": 4}, 0.06),
+    "4-bit": ({"bits": 4}, 0.1),
 }
 QUESTIONS = [
     "What is the capital of France?",

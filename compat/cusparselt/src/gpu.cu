@@ -31,20 +31,23 @@ void launch(void (*kernel)(Arguments...), std::int64_t blocks, int threads, bool
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel of the drop-in");
 }
 
-/// Whether the weight has the mark. A whole warp calls this, and each lane looks at one group.
-__device__ bool warp_finds_mark(const Compressed& weight) {
-  return __all_sync(~0U, weight.has_part_of_mark(static_cast<int>(threadIdx.x) % warp_size)) != 0;
+/// A whole warp calls this, and each lane looks at one group. It stops at the first weight with no mark, since NVIDIA's
+/// buffers may be shorter than ours.
+__device__ bool warp_finds_marks(const Compressed& weights) {
+  const int lane = static_cast<int>(threadIdx.x) % warp_size;
+  for (std::int64_t batch = 0; batch < weights.batches; ++batch) {
+    if (__all_sync(~0U, weights.batch(batch).has_part_of_mark(lane)) == 0) return false;
+  }
+  return true;
 }
 
 /// A block for each weight, and a thread for each marked row.
 __global__ void mark_kernel(Compressed weights) { weights.batch(blockIdx.x).mark_row(static_cast<int>(threadIdx.x)); }
 
-/// A thread for each byte of metadata. A weight's metadata is whole blocks of threads, so a warp stays in one weight.
+/// A thread for each byte of metadata, which is whole blocks of threads.
 __global__ void copy_kernel(Compressed from, Compressed to, Writer writer) {
-  const std::int64_t byte = std::int64_t{blockIdx.x} * copy_threads + threadIdx.x;
-  const std::int64_t batch = byte / to.metadata_bytes();
-  const bool is_nvidias = writer == Writer::nvidia && !warp_finds_mark(from.batch(batch));
-  to.batch(batch).copy_metadata(from.batch(batch), is_nvidias, byte % to.metadata_bytes());
+  const bool is_nvidias = writer == Writer::nvidia && !warp_finds_marks(from);
+  to.copy_groups(from, is_nvidias, std::int64_t{blockIdx.x} * copy_threads + threadIdx.x);
 }
 
 /// One warp, which fits beside the multiply's blocks. It starts during the multiply and lets the next kernel do the
@@ -55,9 +58,7 @@ __global__ void guard_kernel(Compressed weights, spmul_dense result, int element
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  bool is_marked = true;
-  for (std::int64_t batch = 0; batch < weights.batches; ++batch) is_marked &= warp_finds_mark(weights.batch(batch));
-  if (is_marked) return;
+  if (warp_finds_marks(weights)) return;
 
   *has_refused = 1;
   const bool is_row_major = result.col_stride == 1;
@@ -103,8 +104,6 @@ Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
   check(cudaMallocAsync(&copied.data, weights.batches * weights.batch_bytes(), queue), "allocating a weight's copy");
   try {
-    check(cudaMemcpyAsync(copied.data, weights.data, weights.batches * weights.batch_bytes(), cudaMemcpyDefault, queue),
-          "copying a weight");
     const std::int64_t blocks = weights.batches * weights.metadata_bytes() / copy_threads;
     launch(copy_kernel, blocks, copy_threads, false, stream, weights, copied, writer);
   } catch (...) {

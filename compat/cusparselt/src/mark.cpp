@@ -21,12 +21,23 @@ Compressed compressed_of(const spmul_packed& weights) {
           .rows = weights.rows,
           .groups = ceil_div(weights.cols, is_fp32 ? 2 : 4),
           .batches = weights.batches,
-          .value_bytes = is_fp32 ? 2 : element(weights.type).bytes};
+          .value_bytes = is_fp32 ? 2 : element(weights.type).bytes,
+          .is_fp32 = is_fp32};
 }
 
 /// From Ampere to Hopper the sparse instructions take a group's positions in either order, except in TF32.
 bool reads_exchanged_groups(int compute_capability, spmul_type type) {
   return compute_capability < 100 && type != SPMUL_FP32;
+}
+
+/// It stops at the first weight with no mark, since NVIDIA's buffers may be shorter than ours.
+bool is_marked(const Compressed& weights) {
+  for (std::int64_t batch = 0; batch < weights.batches; ++batch) {
+    for (int part = 0; part < marked_rows * marked_groups; ++part) {
+      if (!weights.batch(batch).has_part_of_mark(part)) return false;
+    }
+  }
+  return true;
 }
 
 void log_refusal() {
@@ -54,8 +65,9 @@ void mark(const spmul_packed& weights, spmul_stream stream) {
   }
 }
 
-GivenWeight::GivenWeight(const spmul_packed& given, Writer writer, spmul_stream stream)
+GivenWeight::GivenWeight(const spmul_packed& given, bool was_column_major, Writer writer, spmul_stream stream)
     : readable_(given), given_(compressed_of(given)), writer_(writer), stream_(stream) {
+  given_.was_column_major = was_column_major;
   if (given.device.kind == SPMUL_CPU) {
     copy_on_host();
     return;
@@ -75,16 +87,13 @@ GivenWeight::~GivenWeight() {
 }
 
 void GivenWeight::copy_on_host() {
-  host_copy_.assign(given_.data, given_.batch(given_.batches).data);
+  const Writer writer = is_marked(given_) ? Writer::pytorch : writer_;
+  require(writer != Writer::unknown, unmarked);
+  host_copy_.resize(given_.batches * given_.batch_bytes());
   Compressed copied = given_;
   readable_.data = copied.data = host_copy_.data();
-  for (std::int64_t batch = 0; batch < given_.batches; ++batch) {
-    const Compressed source = given_.batch(batch), target = copied.batch(batch);
-    const Writer writer = source.is_marked() ? Writer::pytorch : writer_;
-    require(writer != Writer::unknown, unmarked);
-    for (std::int64_t byte = 0; byte < target.metadata_bytes(); ++byte) {
-      target.copy_metadata(source, writer == Writer::nvidia, byte);
-    }
+  for (std::int64_t byte = 0; byte < copied.batches * copied.metadata_bytes(); ++byte) {
+    copied.copy_groups(given_, writer == Writer::nvidia, byte);
   }
 }
 

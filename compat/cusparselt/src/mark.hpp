@@ -14,7 +14,7 @@ void mark(const spmul_packed& weights, spmul_stream stream);
 /// The buffer that a multiply was given, for as long as that call lasts. It is never written.
 class GivenWeight {
  public:
-  GivenWeight(const spmul_packed& given, Writer writer, spmul_stream stream);
+  GivenWeight(const spmul_packed& given, bool was_column_major, Writer writer, spmul_stream stream);
   GivenWeight(const GivenWeight&) = delete;
   GivenWeight& operator=(const GivenWeight&) = delete;
   ~GivenWeight();

@@ -65,7 +65,7 @@ class Linear {
     set_alpha(matmul.epilogue, required(given.alpha, "alpha"));
     set_beta(matmul, given.beta, given.c);
     set_bias(matmul);
-    weight_ = given_weight_.emplace(weight_, handle.writer, options_.stream).readable();
+    weight_ = given_weight_.emplace(weight_, !matmul.weight().is_row_major, handle.writer, options_.stream).readable();
   }
 
   Linear(const Linear&) = delete;  // The options point into the object.

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 import numbers
-import sys
 
 from spmul._core.arrays import Array, Library
 from spmul._core.errors import ArgumentError, choose, require_double
+from spmul._core.modules import imported
 
 ACTIVATIONS = {"relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4}
 
@@ -56,7 +56,7 @@ def _gate(z: Array, name: str, library: Library) -> Array:
 def activate(z: Array, activation: Activation, library: Library) -> Array:
     if activation.name == "relu":
         clipped = z if activation.upper_bound == math.inf else z.clip(None, float(activation.upper_bound))
-        arrays = sys.modules[library.name]
+        arrays = imported(library.name)
         y = arrays.where(z <= float(activation.threshold), arrays.zeros_like(z), clipped)
     else:
         y = z * _gate(z, activation.name, library)
@@ -69,7 +69,7 @@ def slope(z: Array, activation: Activation, library: Library) -> Array:
         return ((z > activation.threshold) & (z <= activation.upper_bound)) * activation.scale
     gate = _gate(z, activation.name, library)
     if activation.name == "gelu":
-        gate_slope = sys.modules[library.name].exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
+        gate_slope = imported(library.name).exp(-0.5 * z**2) / math.sqrt(2 * math.pi)
     else:
         gate_slope = gate * (1 - gate) * (1 if activation.name == "silu" else _LINEAR + 3 * _CUBIC * z**2)
     return (gate + z * gate_slope) * activation.scale

@@ -1,6 +1,6 @@
 """Whether PyTorch is watching a call. The extension reads and writes memory directly, which PyTorch cannot see."""
 
-import sys
+from spmul._core.modules import imported
 
 
 def is_observed() -> bool:
@@ -8,7 +8,7 @@ def is_observed() -> bool:
 
     Each of them needs a product on tensors to go through an operator. Every eager call asks, so this is kept short.
     """
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is None:
         return False
     try:
@@ -28,13 +28,13 @@ def is_observed() -> bool:
 
 
 def is_tensor(operand: object) -> bool:
-    return isinstance(operand, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(operand, getattr(imported("torch"), "Tensor", ()))
 
 
 def needs_gradient(operand: object) -> bool:
-    return bool(getattr(operand, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
+    return bool(getattr(operand, "requires_grad", False) and imported("torch").is_grad_enabled())
 
 
 def is_legacy_batch(tensor: object) -> bool:
     """Whether it is a batch of derivatives from `torch.autograd`'s own vmap, which has no memory to read."""
-    return bool(sys.modules["torch"]._C._functorch.is_legacy_batchedtensor(tensor))
+    return bool(imported("torch")._C._functorch.is_legacy_batchedtensor(tensor))

@@ -34,7 +34,7 @@ def _number_in(number: complex, element: Type) -> complex:
     """An integer wraps, as it does in the kernels."""
     if not isinstance(number, int):
         return number
-    if kind_of(element) is Kind.integer:
+    if kind_of(element) == Kind.integer:
         half = 1 << _BITS[element] - 1
         return (number + half) % (2 * half) - half
     return bool(number) if element is Type.bool else float(number)

@@ -1,11 +1,11 @@
 """The sparse matrices of SciPy, PyTorch and CuPy, taken apart into arrays and put together from them."""
 
-import sys
 from typing import Any, NamedTuple
 
 from spmul._core.arrays import Array, Type, library_of, type_of
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._core.extras import require
+from spmul._core.modules import imported
 
 LAYOUTS = {"csr": 1, "csc": 2, "coo": 3}
 LARGEST_DIMENSION = 2**31 - 1024
@@ -24,11 +24,11 @@ class Parts(NamedTuple):
 
 
 def _is_like_scipy(m: object) -> bool:
-    return any(name in sys.modules and sys.modules[name].issparse(m) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
+    return any(each is not None and each.issparse(m) for each in map(imported, ("scipy.sparse", "cupyx.scipy.sparse")))
 
 
 def is_foreign(m: Any) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is not None and isinstance(m, torch.Tensor):
         return str(m.layout).startswith("torch.sparse")
     return _is_like_scipy(m)
@@ -110,7 +110,7 @@ def to_cupy(parts: Parts) -> Any:
 
 
 def to_torch(parts: Parts) -> Any:
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     layout, shape, rows, columns, values = parts
     if layout == "coo":
         indices = torch.stack([rows, columns])

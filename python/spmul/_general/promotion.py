@@ -1,6 +1,5 @@
 """The types of a general product, which follow NumPy."""
 
-import enum
 import numbers
 from typing import Any
 
@@ -12,11 +11,10 @@ from spmul._core.errors import DTypeError, require_double
 from spmul._core.tracing import is_observed, is_tensor
 
 
-class Kind(enum.IntEnum):
-    boolean = 0
-    integer = 1
-    real = 2
-    complex = 3
+class Kind:
+    """In order of promotion. Not an IntEnum, since PyTorch 2.11 cannot trace `real`, which hides int's attribute."""
+
+    boolean, integer, real, complex = range(4)
 
 
 _GENERAL_TYPES = [element for element in Type if element not in (Type.float8_e4m3fn, Type.float8_e5m2)]
@@ -38,7 +36,7 @@ def general_type(dtype: Any, name: str) -> Type:
     return element
 
 
-def kind_of(element: Type) -> Kind:
+def kind_of(element: Type) -> int:
     return _KINDS.get(_LETTERS[element], Kind.real)
 
 

@@ -114,7 +114,7 @@ class Request:
         if self.activation is None:
             return
         self.activation = as_activation(self.activation)
-        if kind_of(self.type) is Kind.complex:
+        if kind_of(self.type) == Kind.complex:
             raise DTypeError(f"the product has type {self.type}; expected real numbers for {self.activation.name!r}")
         if self.activation != Activation("relu"):
             self.type = promote_with_number(self.type, 1.0)

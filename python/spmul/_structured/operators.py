@@ -76,7 +76,7 @@ class _Matmul(NamedTuple):
     threshold: float = 0.0
     upper_bound: float | None = None  # Saved graphs have no spelling for infinity.
     scale: float = 1.0
-    kernel: str | None = None
+    family: str | None = None  # The option `kernel`. Inductor cannot pass an argument of that name.
     plan: str | None = None
     records_stream: bool = False  # For the buffer of a Sparse24, which may be dropped while a stream reads it.
 
@@ -85,7 +85,7 @@ class _Matmul(NamedTuple):
             self.packed, TYPES[self.dtype], self.shape, self.pattern, self.bits, self.group_size, self.records_stream
         )
         plan = None if self.plan is None else Plan(self.plan)
-        options = settings(self._activation(), self.out_dtype, plan, self.fast, self.kernel)
+        options = settings(self._activation(), self.out_dtype, plan, self.fast, self.family)
         y: Tensor
         if not self.is_left and self.alpha is self.beta is self.c is None:
             y = _native.linear(self.x, weight, options, self.bias, self.weight_scale, self.input_scale, None)
@@ -149,7 +149,7 @@ class _Matmul(NamedTuple):
     def _slope(self) -> Tensor:
         activation = self._activation()
         assert activation is not None
-        z = structured_matmul(*self._replace(activation=None, out_dtype=torch.float32, plan=None, kernel=None))
+        z = structured_matmul(*self._replace(activation=None, out_dtype=torch.float32, plan=None, family=None))
         return slope(z, activation, LIBRARY)  # type: ignore[no-any-return]
 
     def _bare(self, x: Tensor) -> Tensor:
@@ -194,7 +194,7 @@ structured_matmul = define_product(
     "structured_matmul(Tensor x, Tensor packed, SymInt[] shape, ScalarType dtype, ScalarType out_dtype,"
     " Tensor? bias=None, Tensor? weight_scale=None, Tensor? input_scale=None, bool fast=False, int bits=0,"
     " int group_size=0, int pattern=0, bool is_left=False, Tensor? alpha=None, Tensor? beta=None, Tensor? c=None,"
-    " str? activation=None, float threshold=0.0, float? upper_bound=None, float scale=1.0, str? kernel=None,"
+    " str? activation=None, float threshold=0.0, float? upper_bound=None, float scale=1.0, str? family=None,"
     " str? plan=None, bool records_stream=False) -> Tensor",
     _Matmul,
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spmul._core.activation import as_activation
-from spmul._core.arrays import find_library, type_of
+from spmul._core.arrays import find_library, library_of, type_of
 from spmul._core.arrays.torch_library import LIBRARY, as_tensor
 from spmul._core.errors import ArgumentError, DTypeError, GradientError, require_double
 from spmul._core.operators import not_tensors, write_result
@@ -76,6 +76,8 @@ def multiply(
         given = as_activation(activation)
         named.update(activation=given.name, threshold=float(given.threshold), scale=float(given.scale))
         named.update(upper_bound=None if given.upper_bound == math.inf else float(given.upper_bound))
+    if x.is_cuda and not isinstance(w._buffer, Tensor) and (owner := library_of(w._buffer)).gpu(w._buffer) is not None:
+        owner.record_stream(w._buffer)  # The operator can tell only PyTorch's allocator.
     y = structured_matmul(
         x,
         as_tensor(w._buffer),
@@ -87,7 +89,7 @@ def multiply(
         group_size=w.group_size or 0,
         pattern=PATTERNS[w.pattern],
         is_left=is_left,
-        kernel=kernel,
+        family=kernel,
         plan=text_of(plan) or None,
         records_stream=True,
         **named,

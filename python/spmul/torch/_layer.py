@@ -12,7 +12,7 @@ from spmul import Sparse24, is_pruned
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul.torch import _ops, _pickles, _sources, _state, _tracing, _weight_view
-from spmul.torch._linked import PackedBytes
+from spmul.torch._linked import PackedBytes, admit_packed_bytes
 from spmul.torch._options import Options, as_tensor, float_type, prune_method
 from spmul.torch._state_parts import PartAttribute
 from spmul.torch._storage import Held, Storage, Stored, storage_for
@@ -157,6 +157,8 @@ class SparseLinear(nn.Linear):
 
     def _held(self) -> Held:
         if not self._storage.options.trainable:
+            if torch.compiler.is_compiling():
+                admit_packed_bytes()
             return self._buffers
         return {"weight": self._oriented(self._parameters["weight"]), "mask": self._oriented(self.mask)}
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spmul._core.errors import ArgumentError, GradientError
+from spmul._core.modules import untraced
 
 # These read a tensor's memory without going through an operator.
 _NEED_MEMORY = {"numpy", "tolist", "__array__", "__reduce_ex__", "__repr__"}
@@ -136,3 +137,13 @@ class PackedBytes(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+
+@untraced
+def admit_packed_bytes() -> bool:
+    """PyTorch 2.11 checks a compiled graph's first call in a mode that refuses every subclass but those in a list."""
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    if PackedBytes not in (known := vars(runtime_wrappers).get("HANDLED_TYPES", (PackedBytes,))):
+        vars(runtime_wrappers)["HANDLED_TYPES"] = (*known, PackedBytes)
+    return True

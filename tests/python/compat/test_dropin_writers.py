@@ -25,7 +25,7 @@ CASES = {
     "bf16-batches": batched(product(sizes=SIZES), 128),
 }
 SAMPLES = Path(__file__).parents[1] / "data" / "dropin-buffers.npz"
-WRITERS = ["pytorch"]
+WRITERS = ["pytorch", "nvidia"]
 
 
 def weight_of(case):
@@ -134,6 +134,9 @@ def test_what_nvidias_library_compresses_now(client_for):
     told, untold = client_for("nvidia"), client_for("")
     cases = {name: case for name, case in PRODUCTS.items() if name.startswith(("layout", "size", "batch", "type"))}
     cases = {name: case for name, case in cases.items() if not (name.startswith("batch") and case.by_descriptor)}
+    cases["fp32-by-columns"] = product("fp32", orders=(COL, ROW, COL), sizes=SIZES)
+    cases["fp32-batches"], cases["fp32-small"] = batched(CASES["fp32"]), product("fp32", sizes=(24, 8, 40))
+    cases["batches-by-columns"] = batched(CASES["bf16-by-columns"])
     jobs = {name: (run_compress, case) for name, case in cases.items()}
     buffers = outcomes_of(pytorchs_library(), jobs, processes=2, seconds=20)
     buffers = {name: buffer for name, buffer in buffers.items() if isinstance(buffer, np.ndarray)}

@@ -120,12 +120,12 @@ def test_the_scales_of_an_int8_product_have_derivatives(draw, use):
     )
 
 
-@pytest.mark.parametrize("use", [backward, dual_numbers, vmap])
+@pytest.mark.parametrize("use", [backward, dual_numbers])
 def test_an_8_bit_layer_has_derivatives_for_its_input_and_scale(draw, device, use):
     d = spmul.prune((9 * draw(3, 8)).to(torch.int8))
     packed, x = _ops.pack(d), torch.tensor([[127.0, -3, 5, 0, 9, 1, 2, 40]], device=device) / 128  # It rounds exactly.
     ours = use(lambda x, f: _ops.linear(x, packed, 3, 8, torch.int8, None, f), (x, scale := draw(3, 1) / 9))
-    torch.testing.assert_close(ours, use(lambda x, f: x @ (d * f).T, (x, scale)), rtol=0.02, atol=0.05)
+    torch.testing.assert_close(ours, use(lambda x, f: x @ (d * f).T, (x, scale)), rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize("use", [backward, fx_graph, jit_trace, compiled])

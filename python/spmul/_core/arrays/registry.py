@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import sys
 from typing import Any
 
 from spmul._core.arrays.library import Array, Gpu, Library
@@ -10,6 +9,7 @@ from spmul._core.arrays.numpy_library import LIBRARY as NUMPY
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, choose
 from spmul._core.extras import require
 from spmul._core.machine import gpu_info
+from spmul._core.modules import imported
 from spmul._core.tracing import is_tensor
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
@@ -37,7 +37,7 @@ def find_library(array: object) -> Library | None:
 
         return LIBRARY
     for framework, class_name in _ARRAY_CLASSES.items():
-        if isinstance(array, getattr(sys.modules.get(framework), class_name, ())):
+        if isinstance(array, getattr(imported(framework), class_name, ())):
             return _load(framework)
     return None
 

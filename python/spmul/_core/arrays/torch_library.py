@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from spmul._core.arrays.library import Array, Description, Gpu, Library, Result
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError
+from spmul._core.modules import imported
 from spmul._core.tracing import is_legacy_batch, is_observed
 
 _DTYPES: dict[int, torch.dtype] = {element: getattr(torch, element.name) for element in Type}
@@ -48,7 +48,7 @@ def _require_plain(tensor: torch.Tensor, name: str) -> None:
 
 def _is_recording() -> bool:
     """Whether `jit.trace` or `make_fx` is at work. The latter is behind `torch.export` and `linearize`."""
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    tracer = imported("torch.fx.experimental.proxy_tensor")
     return bool(torch._C._is_tracing() or (tracer is not None and tracer.get_proxy_mode() is not None))
 
 
