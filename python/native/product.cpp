@@ -275,7 +275,7 @@ void Product::for_each_call(bool only_first, Call call) {
     }
   }
   join_streams(false);
-  weight_.record_stream();
+  weight_.record_stream(x_, options_.stream);
 }
 
 nb::object Product::run() {

@@ -116,7 +116,7 @@ nb::object expand(Weight& weight) {
   const Stream stream = dense.stream();
   for_each_slice(dense, bytes_as_matrices(weight),
                  [&](auto& to, auto&& from, auto) { to_dense(weight.packed(from), to.matrix(), stream); });
-  weight.record_stream();
+  weight.record_stream(dense, stream);
   return dense.object;
 }
 
@@ -175,9 +175,9 @@ const Array& Weight::buffer() {
   return buffer_;
 }
 
-void Weight::record_stream() {
+void Weight::record_stream(const Array& beside, Stream current) {
   if (!records_streams_ || buffer_.device.kind != SPMUL_CUDA) return;
-  const Stream stream = buffer_.stream();
+  const Stream stream = beside.library == buffer_.library ? current : buffer_.stream();
   if (stream == last_recorded_) return;
   buffer_.library->call("record_stream", buffer_.object);
   last_recorded_ = stream;

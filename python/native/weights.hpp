@@ -26,7 +26,8 @@ class Weight {
   [[nodiscard]] Packed packed(const Strided& batch) const;
 
   /// Tells the buffer's library that its current stream reads the buffer, so that the weight may be dropped at once.
-  void record_stream();
+  /// `current` is the stream of `beside`.
+  void record_stream(const Array& beside, Stream current);
 
  private:
   Array buffer_;

@@ -24,7 +24,7 @@ FAMILIES = {
     "BloomForCausalLM": DECODER,  # vLLM reorders the rows of all its tensors.
     "GPT2LMHeadModel": {key: value for key, value in DECODER.items() if key != "intermediate_size"},
     "BertModel": DECODER,
-    "Llama4ForCausalLM": GROUPED | {"head_dim": 32, "intermediate_size_mlp": 200, "moe_layers": []},
+    "Llama4ForCausalLM": GROUPED | {"head_dim": 32, "intermediate_size_mlp": 200, "interleave_moe_layer_step": 9},
 }
 
 

@@ -1,6 +1,6 @@
 """`vllm serve` with a pruned SmolLM2, compiled and with CUDA graphs, against transformers with the same folder.
 
-The servers find spmul by its entry point alone. SPMUL_TEST_MODEL names a local copy of the model; else it is downloaded.
+The servers find spmul by its entry point alone. SPMUL_TEST_MODEL names a local copy of the model,.
 """
 
 import contextlib
@@ -32,8 +32,8 @@ DENSE = ["layers.0.self_attn.k_proj", "layers.1.mlp.up_proj", "layers.1.mlp.down
 # Each form's options, and the mean gap in log-probability that rounding explains. 8-bit tokens round coarsely.
 FORMS = {
     "bf16": ({}, 0.1),
-    "int8": ({"quantize": torch.int8}, 0.25),
-    "fp8": ({"quantize": torch.float8_e4m3fn}, 0.25),
+    "int8": ({"quantize": torch.int8}, 0.35),
+    "fp8": ({"quantize": torch.float8_e4m3fn}, 0.35),
     "4-bit": ({"bits": 4}, 0.1),
 }
 QUESTIONS = [

@@ -47,7 +47,7 @@ class SparseOperand:
         return SparseOperand._matmul(other, self)
 
     @_TorchFunction
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls: Any, /, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Without this, `tensor @ sparse` reaches __rmatmul__ through a C++ exception, which takes 15 us."""
         name = getattr(function, "__name__", "")
         if kwargs or name not in ("matmul", "__matmul__", "__rmatmul__"):

@@ -8,7 +8,7 @@ do: it drops tangents, and `torch.func` refuses it.
 import contextlib
 import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,7 +27,8 @@ Same = TypeVar("Same")
 
 
 class Call(Protocol):
-    _fields: ClassVar[tuple[str, ...]]
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
 
     def __iter__(self) -> Iterator[Any]: ...
 
@@ -56,6 +57,8 @@ class Product(Call, Protocol):
 
 class _Differentiated(torch.autograd.function._SingleLevelFunction):
     """Applies a product's rules at one level of `torch.func`, or outside it, as PyTorch's own operators do."""
+
+    apply: Callable[..., Tensor]
 
     @staticmethod
     def forward(ctx: Any, call: Product, compute: Callable[[], Tensor], *arguments: Any) -> Tensor:
@@ -96,8 +99,7 @@ def _restored(ctx: Any, tensors: Iterable[Tensor | None]) -> Product:
 
 def run_with_derivatives(call: Product) -> Tensor:
     """What the operator gives for plain tensors when nothing observes it, at less cost than the dispatcher's."""
-    y: Tensor = _Differentiated.apply(call, call.run, *call)
-    return y
+    return _Differentiated.apply(call, call.run, *call)
 
 
 class _AutogradKernel:
@@ -127,7 +129,7 @@ class _AutogradKernel:
                 return self._operator.redispatch(below, *arguments)  # type: ignore[no-any-return]
 
         with enable_single_level_autograd_function():
-            return _Differentiated.apply(call, compute, *call)  # type: ignore[no-any-return]
+            return _Differentiated.apply(call, compute, *call)
 
 
 def _vmap(operator: Any, kind: Any, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:

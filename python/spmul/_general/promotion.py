@@ -17,7 +17,7 @@ class Kind:
     boolean, integer, real, complex = range(4)
 
 
-_GENERAL_TYPES = [element for element in Type if element not in (Type.float8_e4m3fn, Type.float8_e5m2)]
+_GENERAL_TYPES: list[Type] = [element for element in Type if element not in (Type.float8_e4m3fn, Type.float8_e5m2)]
 
 # The rules are the library's. They are read into tables, which `torch.compile` can trace.
 _PROMOTED = {(a, b): Type(_native.promote_types(a, b)) for a in _GENERAL_TYPES for b in _GENERAL_TYPES}

@@ -86,7 +86,6 @@ class _Matmul(NamedTuple):
         )
         plan = None if self.plan is None else Plan(self.plan)
         options = settings(self._activation(), self.out_dtype, plan, self.fast, self.family)
-        y: Tensor
         if not self.is_left and self.alpha is self.beta is self.c is None:
             y = _native.linear(self.x, weight, options, self.bias, self.weight_scale, self.input_scale, None)
         elif self.weight_scale is self.input_scale is None:
@@ -94,7 +93,7 @@ class _Matmul(NamedTuple):
             y = _native.matmul(self.x, weight, options, self.is_left, self.alpha, beta, self.c, self.bias, None)
         else:
             raise ArgumentError("weight_scale and input_scale do not go with is_left, alpha, beta or c")
-        return y
+        return y  # type: ignore[no-any-return]
 
     def describe(self) -> Tensor:
         *batches, rows, cols = self.shape

@@ -16,7 +16,7 @@ from spmul._vllm.versions import misfit, require_recent
 _USUAL_FUSIONS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
-class SpmulConfig(QuantizationConfig):  # type: ignore[misc]
+class SpmulConfig(QuantizationConfig):
     """vLLM imports this for every model. What imports its layers waits until a folder of ours is served."""
 
     def __init__(self, layers: Mapping[str, Form] | None = None) -> None:

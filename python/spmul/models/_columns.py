@@ -71,10 +71,10 @@ def choose_columns(rows: Sequence[Row], asked: Sequence[str]) -> Columns:
     if asked:
         is_exchange = len(asked) > 1 and answer == asked[-1]
         return Columns(tuple(asked[:-1]), answer) if is_exchange else Columns(tuple(asked))
-    if name := first(_CONVERSATIONS):
-        return Columns((name,), system=system)
-    if name := first(_PROSE):
-        return Columns((name,))
+    if turns := first(_CONVERSATIONS):
+        return Columns((turns,), system=system)
+    if prose := first(_PROSE):
+        return Columns((prose,))
     if instruction and answer:
         return Columns(tuple(dict.fromkeys([instruction, first(_CONTEXTS) or instruction])), answer, system)
     likely = [name for name in filled.values() if not _METADATA_NAME.fullmatch(str(name)) and _has_words(cells[name])]
@@ -118,7 +118,7 @@ def _cell(row: Row, name: str | None) -> Sample:
 
 
 def _turns(role: str, sample: Sample) -> list[Message]:
-    return [{"role": role, "content": sample}] if sample and isinstance(sample, str) else list(sample or [])  # type: ignore[arg-type]
+    return [{"role": role, "content": sample}] if sample and isinstance(sample, str) else list(sample or [])
 
 
 def _message(given: Row) -> Message:

@@ -105,7 +105,7 @@ def _host_running_ahead() -> Iterator[None]:
 @functools.cache
 def _widen_deferred_check() -> None:
     is_supported = DeferredStopCheck.is_supported
-    DeferredStopCheck.is_supported = lambda *args, **kwargs: _IS_COMPILED.get() or is_supported(*args, **kwargs)  # type: ignore[method-assign]
+    DeferredStopCheck.is_supported = lambda *args, **kwargs: _IS_COMPILED.get() or is_supported(*args, **kwargs)
 
 
 def _allow_graphs_on_this_thread() -> None:

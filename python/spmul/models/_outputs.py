@@ -122,7 +122,7 @@ class Reader:
         return states if states.ndim == 2 else self._pool(states.flatten(1, -2))
 
     def chunks(self, features: Tensor) -> tuple[Tensor, ...]:
-        return features.split(max(1, _LOGITS_AT_ONCE[features.device.type] // self._vocabulary))
+        return torch.split(features, max(1, _LOGITS_AT_ONCE[features.device.type] // self._vocabulary))
 
     def finish(self, features: Tensor) -> Tensor:
         """The logits, or the embeddings, of some rows of features."""

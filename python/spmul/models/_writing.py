@@ -146,7 +146,7 @@ def _preallocate(layers: list[Any], length: int) -> None:
             layers[index] = _PreallocatedLayer(layer.keys, layer.values, length)
 
 
-class _PreallocatedLayer(DynamicLayer):  # type: ignore[misc]
+class _PreallocatedLayer(DynamicLayer):
     """Keys and values that grow in place.
 
     transformers' dynamic layer copies itself at each step. Its static one needs a mask, which rules out flash

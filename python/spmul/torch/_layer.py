@@ -207,7 +207,8 @@ class SparseLinear(nn.Linear):
         storage = self._storage
         trainable, _, format = storage.options
         if not trainable and _tracing.is_plain_call(x, bias):
-            packed, scale = self._buffers["_packed"], self._buffers["weight_scale"]
+            held: Held = self._buffers
+            packed, scale = held["_packed"], held["weight_scale"]
             return _ops.multiply(x, packed, *storage.shape, storage.values, bias, scale, format.bits, format.group_size)
         if not isinstance(x, Tensor):
             raise DTypeError(f"input is a {type(x).__name__}; expected a tensor")
@@ -274,7 +275,7 @@ class SparseLinear(nn.Linear):
         own = {name: _moved(tensor, fn) for name, tensor in own.items()}
         self._buffers.update(dict.fromkeys(own))
         try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(fn, recurse)
         finally:
             self._storage = storage
             if own:
@@ -289,12 +290,12 @@ class SparseLinear(nn.Linear):
         _state.load(self, state_dict, prefix, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _pickles.to_pickle(super().__getstate__())  # type: ignore[no-untyped-call]
+        return _pickles.to_pickle(super().__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_pickles.from_pickle(state))  # type: ignore[no-untyped-call]
+        super().__setstate__(_pickles.from_pickle(state))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SparseLinear":
         twin = memo[id(self)] = type(self).__new__(type(self))
-        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))  # type: ignore[no-untyped-call]
+        vars(twin).update(copy.deepcopy(super().__getstate__(), memo))
         return twin

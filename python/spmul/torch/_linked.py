@@ -24,7 +24,7 @@ class Link(Protocol):
 
 def _within(whole: Tensor, view: Tensor) -> Tensor:
     geometry = view.storage_offset(), view.shape, view.stride()
-    return whole.new_empty(0, dtype=view.dtype).set_(whole.untyped_storage(), *geometry)  # type: ignore[arg-type]
+    return whole.new_empty(0, dtype=view.dtype).set_(whole.untyped_storage(), *geometry)
 
 
 class LinkedTensor(Tensor):
@@ -130,7 +130,7 @@ class PackedBytes(Tensor):
         moved = super().to(*args, **kwargs)
         return moved.as_subclass(PackedBytes) if moved is not self and moved.dtype == torch.uint8 else moved
 
-    data = property(detach, copy_)  # type: ignore[assignment, arg-type]
+    data = property(detach, copy_)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone().as_subclass(PackedBytes)

@@ -72,7 +72,9 @@ class Layers:
             with suppress(ImportError):
                 importlib.import_module("spmul.models")
         old = self[name]
-        new.bias = old._parameters.get("bias")  # The same object, which may be tied or known to an optimiser.
+        new._parameters["bias"] = old._parameters.get(
+            "bias"
+        )  # The same object, which may be tied or known to an optimiser.
         for attribute, value in vars(old).items():
             if "hook" in attribute or not hasattr(new, attribute):
                 vars(new)[attribute] = value

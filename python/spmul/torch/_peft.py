@@ -12,9 +12,10 @@ def note_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         transposed = bool(vars(parent).get("fan_in_fan_out")) if name == "base_layer" else None
         if transposed is not None or child._is_transposed_for_adapter is not None:
             child._is_transposed_for_adapter = transposed
-    if name == "original_module" and child is not None and hasattr(type(parent), "unload_and_optionally_merge_module"):
-        if any(isinstance(module, SparseLinear) and not module.trainable for module in child.modules()):
-            raise ArgumentError(
-                "modules_to_save names a packed layer, whose weight would not be trained; "
-                "leave it dense, or make it trainable with sparsify(model, trainable=True)"
-            )
+    is_saved_whole = name == "original_module" and hasattr(type(parent), "unload_and_optionally_merge_module")
+    inside = child.modules() if is_saved_whole and child is not None else ()
+    if any(isinstance(module, SparseLinear) and not module.trainable for module in inside):
+        raise ArgumentError(
+            "modules_to_save names a packed layer, whose weight would not be trained; "
+            "leave it dense, or make it trainable with sparsify(model, trainable=True)"
+        )

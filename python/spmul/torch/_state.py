@@ -54,7 +54,7 @@ def save(layer: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) 
     wants_packed = isinstance(destination, PackedState)
     if not layer.trainable and not wants_packed:
         destination.update({prefix + part: tensor for part, tensor in linked_parts(layer).items()})
-    nn.Module._save_to_state_dict(layer, destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+    nn.Module._save_to_state_dict(layer, destination, prefix, keep_vars)
     if wants_packed:
         destination.pop(prefix + "mask", None)
         is_meta = layer._anchor().is_meta

@@ -1,4 +1,4 @@
-"""Calibration sees what the model would see: `prune` against a slow pruner that reruns the whole model for each block."""
+"""Calibration sees what the model would see: `prune` against a slow pruner that reruns the model for each block."""
 
 import copy
 

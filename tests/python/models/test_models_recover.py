@@ -219,9 +219,8 @@ spmul.cli.main()
     recover(data / "bert-2-4", tmp_path / "one", text=data / "text.txt", tokens=4000, context=32)
     start, one, two = (packed(folder) for folder in (data / "bert-2-4", tmp_path / "one", tmp_path / "two"))
     for name, layer in one.items():
-        assert (two[name].to_dense() - layer.to_dense()).norm() < 0.02 * (
-            start[name].to_dense() - layer.to_dense()
-        ).norm()
+        trained = layer.to_dense()
+        assert (two[name].to_dense() - trained).norm() < 0.02 * (start[name].to_dense() - trained).norm()
 
 
 @pytest.mark.gpu

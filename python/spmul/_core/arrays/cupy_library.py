@@ -15,7 +15,7 @@ from spmul._core.extras import require
 _awaited: set[int] = set()
 
 
-class CupyOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
+class CupyOutOfMemoryError(OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
     """Code that retries with a smaller batch catches CuPy's class."""
 
     def __init__(self, message: str) -> None:

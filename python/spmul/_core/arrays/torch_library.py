@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.dlpack import from_dlpack
 
 from spmul._core.arrays.library import Array, Description, Gpu, Library, Result
 from spmul._core.arrays.types import Type, type_of
@@ -57,7 +58,7 @@ def as_tensor(array: Array) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array
     if not isinstance(array, np.ndarray):
-        return torch.from_dlpack(array)
+        return from_dlpack(array)
     if torch.compiler.is_dynamo_compiling():
         return torch.from_numpy(array)
     with _outside_jit_trace():  # It would warn that the tensor is a constant.
@@ -169,8 +170,9 @@ class TorchLibrary(Library):
         if torch.compiler.is_dynamo_compiling() or not is_observed():
             return compute()
         with _outside_jit_trace(), _disable_current_modes(), torch._C._DisableFuncTorch():
-            made = compute()
-        return made.clone() if isinstance(made, torch.Tensor) else made  # The graph may write to it.
+            made: Any = compute()
+        kept: Result = made.clone() if isinstance(made, torch.Tensor) else made  # type: ignore[assignment]
+        return kept  # A tensor is cloned since the graph may write to it.
 
     def exchange_api(self, array_class: Any) -> object:
         # A subclass may hold no memory, or give it another meaning.

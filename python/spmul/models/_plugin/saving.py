@@ -98,4 +98,4 @@ def register() -> None:
         _note_layers(self, forms)
         return save_pretrained(*call.args, **call.kwargs)
 
-    PreTrainedModel.save_pretrained = save  # type: ignore[method-assign]
+    PreTrainedModel.save_pretrained = save

@@ -33,4 +33,4 @@ def register() -> None:
             check_trainable(model)
         return on_train_begin(*args, **kwargs)
 
-    DefaultFlowCallback.on_train_begin = checked  # type: ignore[method-assign]
+    DefaultFlowCallback.on_train_begin = checked

@@ -20,7 +20,7 @@ _METHOD = "compressed-tensors"
 def _take_packed_folders() -> None:
     """Their config names compressed-tensors, which has dropped the format and ignores `sparsity_config`."""
 
-    class Config(AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD]):  # type: ignore[misc,valid-type]
+    class Config(AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD]):
         @classmethod
         def from_dict(cls, note: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
             if (note.get("sparsity_config") or {}).get("format") not in PACKED_FORMATS:
@@ -33,10 +33,10 @@ def _take_packed_folders() -> None:
 
 def _refuse_unmarked_folders() -> None:
     """With no note in the config no quantizer runs, so only the names that were left over can tell."""
-    from_pretrained = PreTrainedModel.from_pretrained.__func__  # type: ignore[attr-defined]
+    from_pretrained = PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(from_pretrained)
-    def checked(cls: Any, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def checked(cls: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         model, found = from_pretrained(cls, *args, output_loading_info=True, **kwargs)
         lacks_weights = any(name.endswith(".weight") for name in found["missing_keys"])
         if lacks_weights and any(name.endswith((".compressed", ".levels")) for name in found["unexpected_keys"]):
@@ -46,7 +46,7 @@ def _refuse_unmarked_folders() -> None:
             )
         return (model, found) if output_loading_info else model
 
-    PreTrainedModel.from_pretrained = classmethod(checked)  # type: ignore[method-assign,assignment]
+    PreTrainedModel.from_pretrained = classmethod(checked)
 
 
 def register() -> None:

@@ -93,7 +93,7 @@ def observe(
     fed: dict[tuple[Tensor, int], tuple[Tensor, list[str]]] = {}
 
     def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        rows, *_ = *args, *kwargs.values()
+        rows = (*args, *kwargs.values())[0]
         if (key := (rows, rows._version)) not in fed:  # The block may yet change the tensor in place.
             fed[key] = rows.to(torch.float32, copy=True).reshape(-1, rows.shape[-1]), []
         fed[key][1].append(name)

@@ -84,4 +84,4 @@ def check_blocks(model: Any, batch: Batch, device: torch.device, *, trains: bool
             trained = {name: each.detach().requires_grad_() for name, each in weights.items() if each is not None}
             if trains and trained:
                 with refusing(f"{visit.name} cannot be trained", "give 0 epochs"), torch.enable_grad():
-                    visit.call.run(block, trained).sum().backward()  # type: ignore[no-untyped-call]
+                    visit.call.run(block, trained).sum().backward()

@@ -95,8 +95,8 @@ class Distiller:
     def _accumulate(self, batch: Batch, passes: int, state_weight: float) -> float:
         pieces = {key: values.tensor_split(passes) for key, values in batch.items()}
         parts = [{key: values[index] for key, values in pieces.items()} for index in range(passes)]
-        stance = "default" if self.is_compiled else "force_eager"
-        with torch.enable_grad(), torch.compiler.set_stance(stance), sdpa_kernel(ANY_LENGTH_ATTENTION):
+        stance = torch.compiler.set_stance("default" if self.is_compiled else "force_eager")
+        with torch.enable_grad(), stance, sdpa_kernel(ANY_LENGTH_ATTENTION):
             return float(sum(self._pass(part, 1 / passes, state_weight) for part in parts))
 
     def _pass(self, batch: Batch, share: float, state_weight: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Muon for matrices whose 2:4 masks may move, and Adam for vectors.
+"""Muon for matrices whose 2:4 masks may move, and Adam for vectors and embeddings.
 
 Parameters of one shape and form are updated as one stack, since a kernel for each would leave a GPU idle. Muon needs
 whole matrices, so under FSDP2 each stack's state lives in one process, which gathers its gradients.
@@ -31,6 +31,8 @@ _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 _NEWTON_SCHULZ_STEPS = 5
 # Biases, and the gains of some norms, start near zero and must still move.
 _SMALLEST_VECTOR_UNIT = 0.1
+# A rare word's row gets few gradients, and Adam would follow each as far as a steady one.
+_TABLE_STEP = 0.2
 _TINY = 1e-30
 
 
@@ -50,6 +52,8 @@ class Stack:
         self.state = {"master": master, "momentum": torch.zeros_like(weights), "best": best}
         if weights.ndim == 2:
             self.state |= {"unit": size.clamp(min=_SMALLEST_VECTOR_UNIT)[:, None], "squares": torch.zeros_like(master)}
+        elif self.form.is_table:
+            self.state |= {"unit": _TABLE_STEP * size[:, None, None], "squares": torch.zeros_like(master)}
         else:
             self.state |= {"unit": size[:, None, None], "squares": torch.zeros_like(master[:, :1])}
         if self.form.is_pruned:
@@ -65,7 +69,7 @@ class Stack:
         state = self.state
         state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
         share = max(_SQUARES_RATE, 1 / (step + 1))
-        if gradient.ndim == 2:
+        if gradient.ndim == 2 or self.form.is_table:
             state["squares"].lerp_(gradient.float().square(), share)
             # Of noise, the momentum keeps a quarter.
             direction = 4 * state["momentum"] / (state["squares"] + _TINY).sqrt()

@@ -62,8 +62,9 @@ class Ranks:
 
             mesh = dist.device_mesh.init_device_mesh(self.device.type, (self.size,))
             policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-            whole = set(model.parameters()) - {parameter for block in blocks for parameter in block.parameters()}
-            for block in blocks:
+            tables = [each for each in model.modules() if isinstance(each, nn.Embedding) and each.weight.requires_grad]
+            whole = set(model.parameters()) - {each for part in (*blocks, *tables) for each in part.parameters()}
+            for block in (*blocks, *tables):
                 fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
             fully_shard(model, mesh=mesh, mp_policy=policy, ignored_params=whole)
         model.to(self.device)

@@ -17,6 +17,8 @@ class Form:
     quantize: torch.dtype | None = None
     bits: int | None = None
     group_size: int | None = None
+    is_table: bool = False
+    """Whether it is an embedding, whose rows are looked up and not multiplied."""
 
     def rounded(self, weight: Tensor) -> Tensor:
         """The values that a layer of this form would hold."""
@@ -33,7 +35,8 @@ class Form:
         groups = nn.functional.pad(weight.to(scale_type).float(), (0, -width % size)).unflatten(-1, (-1, size))
         scale = (groups.abs().amax(-1, keepdim=True) / top).to(scale_type).float()
         levels = (groups / scale.clamp(min=torch.finfo(torch.float32).tiny)).round_().clamp_(-top, top)
-        return (levels * scale).flatten(-2)[..., :width].to(scale_type)
+        values: Tensor = (levels * scale).flatten(-2)
+        return values[..., :width].to(scale_type)
 
 
 def eight_bit_rows(values: Tensor, dtype: torch.dtype) -> Tensor:

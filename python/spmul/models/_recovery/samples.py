@@ -86,7 +86,7 @@ class Windows:
         windows = self._cut(tokens.repeat(-(-2 * self.context // len(tokens))))
         count = min(self.written_held_out // self.context, len(windows) - 1)
         self._written = windows[count:]
-        self.held_out = [
+        self.held_out: list[Batch] = [
             {"input_ids": self._led(rows)}
             for rows in torch.cat([self._held_out, windows[:count]]).split(max(1, 8192 // self.context))
         ]

@@ -17,14 +17,16 @@ from spmul.models._load import read_model
 from spmul.models._pruning.blocks import find_blocks, weight_of
 from spmul.models._pruning.solvers import QUANTIZATION_GROUP
 from spmul.models._recovery.rounding import EightBitLinear, Form
+from spmul.models._source import is_language_model
 from spmul.torch import SparseLinear
 from spmul.torch._model_layers import Layers
 
+_TABLES = 1
 _CPU = torch.device("cpu")
 
 
 class Student:
-    """The blocks' linear layers and vectors are trained. Embeddings and heads stay the original's."""
+    """The blocks' linear layers and vectors are trained, and an encoder's word embeddings. Heads stay as they are."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self._folder = folder
@@ -56,6 +58,10 @@ class Student:
             if name.startswith(inside) and parameter.ndim == 1:
                 self.forms[name] = Form(types.get(name, self._dtype))
                 parameter.requires_grad_()
+        # An encoder's output is near a sum over its words, so each word's row can make up for its own error.
+        if not is_language_model(self.model) and (table := _own_embedding(self.model)) and _TABLES:
+            self.forms[table] = Form(types.get(table, self._dtype), is_table=True)
+            self.model.get_parameter(table).requires_grad_()
 
     def _keep_four_bit_levels(self) -> None:
         """A dense folder of 4-bit weights says so by its values alone."""
@@ -70,7 +76,7 @@ class Student:
     @property
     def width(self) -> int:
         """A typical pruned layer's inputs."""
-        return statistics.median_low(self.model.get_parameter(name).shape[1] for name in self.pruned)
+        return statistics.median_low(int(self.model.get_parameter(name).shape[1]) for name in self.pruned)
 
     @property
     def is_packed(self) -> bool:
@@ -90,16 +96,25 @@ class Student:
         if pack and trained:
             layers = Layers(model)
             for name, form in self._packed.items():
-                options = {"quantize": form.quantize, "bits": form.bits, "group_size": form.group_size}
+                options: dict[str, Any] = {"quantize": form.quantize, "bits": form.bits, "group_size": form.group_size}
                 layers.replace(name, SparseLinear.from_dense(layers[name], **options))
         return model
+
+
+def _own_embedding(model: Any) -> str | None:
+    """The name of the word embeddings, unless a head shares them."""
+    table = model.get_input_embeddings() if model.main_input_name == "input_ids" else None
+    if type(table) is not nn.Embedding:
+        return None
+    names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is table.weight]
+    return names[0] if len(names) == 1 else None
 
 
 def _trainable(layer: Any, form: Form) -> nn.Linear:
     """Its weight is [out, in], whatever the layer's was."""
     weight = weight_of(layer).clone(memory_format=torch.contiguous_format)
-    new = (nn.Linear if form.quantize is None else EightBitLinear)(weight.shape[1], len(weight), False, "meta")
+    new: Any = (nn.Linear if form.quantize is None else EightBitLinear)(weight.shape[1], len(weight), False, "meta")
     new.weight, new.bias = nn.Parameter(weight), layer.bias
     if form.quantize is not None:
         new.quantize = form.quantize
-    return new
+    return new  # type: ignore[no-any-return]
