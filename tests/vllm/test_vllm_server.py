@@ -1,6 +1,6 @@
 """`vllm serve` with a pruned SmolLM2, compiled and with CUDA graphs, against transformers with the same folder.
 
-The servers find spmul by its entry point alone. SPMUL_TEST_MODEL names a local copy of the model,.
+The servers find spmul by its entry point alone. SPMUL_TEST_MODEL names a local copy of the model.
 """
 
 import contextlib

@@ -130,7 +130,7 @@ class PackedBytes(Tensor):
         moved = super().to(*args, **kwargs)
         return moved.as_subclass(PackedBytes) if moved is not self and moved.dtype == torch.uint8 else moved
 
-    data = property(detach, copy_)
+    data = property(detach, copy_)  # type: ignore[arg-type]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone().as_subclass(PackedBytes)

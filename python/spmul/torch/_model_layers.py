@@ -74,7 +74,7 @@ class Layers:
         old = self[name]
         new._parameters["bias"] = old._parameters.get(
             "bias"
-        )  # The same object, which may be tied or known to an optimiser.
+        )  # It may be tied, or known to an optimiser.
         for attribute, value in vars(old).items():
             if "hook" in attribute or not hasattr(new, attribute):
                 vars(new)[attribute] = value
