@@ -36,6 +36,9 @@ class SparseLinear(nn.Linear):
 
     __module__ = "spmul.torch"  # What pickles record must last.
 
+    in_features: int
+    out_features: int
+    bias: Any
     weight_scale: Tensor | None
     mask: Tensor
     _packed: Tensor

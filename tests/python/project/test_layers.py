@@ -89,5 +89,11 @@ def test_each_front_end_imports_only_those_below_it():
     assert not [(a, b) for a, b in edges if front_end_of(b) not in allowed[front_end_of(a)]]
 
 
+def test_few_files_ask_which_format_a_weight_has():
+    sources = [path for path in includes() if path.is_relative_to(ROOT / "src")]
+    asking = {path.name for path in sources if re.search(r"[.>]bits [!=]= 0|holds_alternative", path.read_text())}
+    assert asking == {"format.hpp", "weights.cpp", "quantize.cpp"}
+
+
 def test_no_module_imports_itself():
     graphlib.TopologicalSorter(imports()).prepare()
