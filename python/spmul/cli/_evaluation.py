@@ -57,8 +57,10 @@ def show(found: Evaluation) -> None:
 def _comparison_table(comparison: Comparison, tokens: int, *, is_language: bool) -> Table:
     made = table(f"Against the original, on {tokens} tokens", "")
     if comparison.cosine is None:
-        made.add_row("Divergence, nats", f"{comparison.divergence:.4f}")
-        made.add_row(f"Same top {'token' if is_language else 'class'}", f"{comparison.agreement:.1%}")
+        made.add_row("Divergence", f"{comparison.divergence:.4f}")
+        made.add_row(
+            "Same top token" if is_language else "Same class, or order of scores", f"{comparison.agreement:.1%}"
+        )
     else:
         made.add_row("Mean cosine of the embeddings", f"{comparison.cosine:.4f}")
         made.add_row("Same nearest neighbour", f"{comparison.agreement:.1%}")

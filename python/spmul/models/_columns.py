@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,10 @@ class Columns:
         return f"column{'s' * (len(names) > 1)} {', '.join(names)}"
 
     def sample(self, row: Row) -> Sample:
+        if all(row.get(name) is None for name in self.names):
+            known = {*self.names, self.answer, self.system}
+            if others := [name for name, value in row.items() if name not in known and _holds_text(name, value)]:
+                raise FormatError(f"it has its text in {others[0]!r}, but the first rows have theirs in {self}")
         parts = [part for name in self.names if (part := _cell(row, name))]
         prose = "\n\n".join(part for part in parts if isinstance(part, str))
         turns = [turn for part in parts if not isinstance(part, str) for turn in part]
@@ -56,7 +61,8 @@ def choose_columns(rows: Sequence[Row], asked: Sequence[str]) -> Columns:
     cells: dict[str, list[Any]] = {}
     for row in rows:
         for name, value in row.items():
-            cells.setdefault(name, []).extend([value] if _is_text(value) and len(value) else [])
+            is_text = len(value) if _is_text(value) else _is_short_answer(name, value)
+            cells.setdefault(name, []).extend([value] if is_text else [])
     known = ", ".join(map(repr, cells))
     for name in asked:
         if not cells.get(name):
@@ -71,13 +77,16 @@ def choose_columns(rows: Sequence[Row], asked: Sequence[str]) -> Columns:
     if asked:
         is_exchange = len(asked) > 1 and answer == asked[-1]
         return Columns(tuple(asked[:-1]), answer) if is_exchange else Columns(tuple(asked))
-    if turns := first(_CONVERSATIONS):
-        return Columns((turns,), system=system)
-    if prose := first(_PROSE):
+    likely = [name for name in filled.values() if not _METADATA_NAME.fullmatch(str(name)) and _has_words(cells[name])]
+    if (turns := first(_CONVERSATIONS)) in likely and turns:
+        sample = _cell({turns: cells[turns][0]}, turns)
+        is_unanswered = not isinstance(sample, str) and sample[-1]["role"] == "user"
+        return Columns((turns,), answer if is_unanswered else None, system)
+    if (prose := first(_PROSE)) and (prose in likely or not likely):
         return Columns((prose,))
     if instruction and answer:
-        return Columns(tuple(dict.fromkeys([instruction, first(_CONTEXTS) or instruction])), answer, system)
-    likely = [name for name in filled.values() if not _METADATA_NAME.fullmatch(str(name)) and _has_words(cells[name])]
+        context = next((name for name in cells if str(name).strip().lower() in _CONTEXTS), instruction)  # Often empty.
+        return Columns(tuple(dict.fromkeys([instruction, context])), answer, system)
     if len(likely) != 1:
         trouble = f"any of {', '.join(map(repr, likely))} may be the text" if likely else f"none of {known} is prose"
         raise ArgumentError(f"{trouble}; name the column with --column (in Python, column=)")
@@ -101,6 +110,15 @@ def _is_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list | tuple) and all(map(is_message, value)))
 
 
+def _holds_text(name: str, value: object) -> bool:
+    return str(name).lower() in (*_CONVERSATIONS, *_PROSE, *_INSTRUCTIONS) and _is_text(value) and bool(value)
+
+
+def _is_short_answer(name: str, value: object) -> bool:
+    """A table's reader turns these into numbers or dates."""
+    return str(name).strip().lower() in _ANSWERS and isinstance(value, int | float | datetime.date)
+
+
 def _has_words(values: Sequence[Any]) -> bool:
     return 2 * sum(not isinstance(value, str) or bool(_WORDS.search(value[:200])) for value in values) >= len(values)
 
@@ -109,6 +127,8 @@ def _cell(row: Row, name: str | None) -> Sample:
     value = None if name is None else row.get(name)
     if value is None or value != value:  # pandas marks an empty cell with NaN.
         return ""
+    if _is_short_answer(name or "", value):
+        return str(value).removesuffix(" 00:00:00")
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
         try:  # A CSV file can hold a conversation only as JSON.
             value = json.loads(value)

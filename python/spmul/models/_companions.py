@@ -19,7 +19,8 @@ _log = logging.getLogger(__name__)
 STALE = (
     "*.onnx", "*.onnx_data", "*.onnx.data", "*.gguf", "*.ggml", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.ckpt*",
     "*.mlmodel", "*.mlpackage/*", "*.keras", "*.nemo", "*.engine", "onnx/*", "openvino/*", "openvino_*", "coreml/*",
-    "original/*", "metal/*", "consolidated*", "model.pt", "model.pth", "pytorch_model*.bin*", "model.*safetensors*",
+    "original/*", "metal/*", "consolidated*", "model.pt", "model.pth", "pytorch_model*.bin*", "model.safetensors*",
+    "model.[bf]*[0-9].safetensors*",
     "model-*-of-*", "checkpoint-*/*", "global_step*/*", "runs/*", "logs/*", "wandb/*", "unfinished/*", "*__pycache__/*",
     "*.log", "*tfevents*", "optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "training_args.*",
     "trainer_state.json", "*.jsonl", "*.parquet", "*.arrow", "*.ipynb",

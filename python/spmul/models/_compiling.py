@@ -21,7 +21,13 @@ REPAYING_TOKENS = 2048
 # A longer cache compiles the step again, so lengths are rounded up to this.
 _CACHE_STEP = 256
 # Left to the model's config, these would sample, or give more than one sequence of tokens.
-_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "penalty_alpha": None,
+}
 _IS_COMPILED = contextvars.ContextVar("is_compiled", default=False)
 
 

@@ -41,7 +41,7 @@ def convert(model: _source.Source, out: _source.Source, *, format: str = "packed
         format: "packed" is what `save_pretrained` writes. "dense" is an ordinary checkpoint with zeros, for any other
             tool. It has quantized weights multiplied out in the model's type, as `SparseLinear.to_dense` gives them.
     """
-    is_packed, out = choose("format", format, {"packed": True, "dense": False}), Path(out)
+    is_packed, out = choose("format", format, {"packed": True, "dense": False}), Path(out).expanduser()
     check_output(out)
     source = whole_folder(model)
     config = _source.read_config(source)

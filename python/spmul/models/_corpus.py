@@ -63,6 +63,8 @@ def read_text(source: Text, tokenizer: Any, *, split: str, tokens: int | None, c
         limit = math.inf
     rest = _checked(rows, name)
     first = list(itertools.islice(rest, _ROWS_TO_CHOOSE_BY))
+    if first and all(map(is_message, first)):  # One conversation, with a message in each row.
+        first = [[*first, *rest]]
     records = [row for row in first if isinstance(row, Mapping)]
     if columns and first and not records:
         raise ArgumentError(f"column is {column!r}, but {name} is plain text; expected no --column")
@@ -102,11 +104,16 @@ def _laid_out(messages: list[Message], tokenizer: Any) -> str:
 def _checked(rows: Iterable[Any], name: str) -> Iterator[Any]:
     """A stream reads as it goes, and raises its own, its parsers' and its HTTP client's classes."""
     try:
-        yield from rows
+        for row in rows:  # pandas and Arrow give a cell's list as an array.
+            yield {key: _plain(cell) for key, cell in row.items()} if isinstance(row, Mapping) else _plain(row)
     except (Error, MemoryError):
         raise
     except Exception as error:
         raise FormatError(f"cannot read {name}: {error}") from error
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
 def _rows(source: Text, split: str) -> tuple[str, Iterable[Any]]:
@@ -132,13 +139,13 @@ def _rows_in_memory(source: Any, split: str) -> tuple[str, Iterable[Any]]:
         return f"{name}'s {split!r}", _rows_in_memory(source[split], split)[1]
     if isinstance(source, str | bytes) or not isinstance(source, Iterable):
         raise ArgumentError(f"text holds {source!r:.60}; expected a file, a data set, or a list of texts")
+    if hasattr(source, "with_format"):
+        return name, source.with_format(None)
     if hasattr(source, "iterrows"):  # A DataFrame iterates over its columns' names.
         return name, source.to_dict("records")  # type: ignore[attr-defined]
-    if isinstance(source, list | tuple) and source:
-        if all(map(is_message, source)):
-            return name, [source]
-        if all(isinstance(each, str | os.PathLike) and os.path.isfile(each) for each in source):  # noqa: PTH113
-            raise ArgumentError("text is a list of files; expected one file, their folder, or a list of their texts")
+    is_list = isinstance(source, list | tuple) and source
+    if is_list and all(isinstance(each, str | os.PathLike) and os.path.isfile(each) for each in source):  # noqa: PTH113
+        raise ArgumentError("text is a list of files; expected one file, their folder, or a list of their texts")
     return name, source
 
 
@@ -161,12 +168,14 @@ def _decoded(path: Path) -> str:
 
 
 def _lines(path: Path) -> list[Any]:
-    """A text file's lines. JSON Lines under another name, or from a pipe, gives its records."""
-    lines = _decoded(path).split("\n")
-    with contextlib.suppress(ValueError):
-        records = [json.loads(line) for line in lines if line.strip()]
-        if all(isinstance(record, dict) for record in records):
-            return records
+    """A text file's lines. JSON under another name, or from a pipe, gives its records."""
+    text = _decoded(path)
+    lines = text.split("\n")
+    for pieces in (lines, [text]):
+        with contextlib.suppress(ValueError):
+            records = [json.loads(piece) for piece in pieces if piece.strip()]
+            if all(isinstance(record, dict | list) for record in records):
+                return records[0] if len(records) == 1 and isinstance(records[0], list) else records
     return lines
 
 
@@ -177,7 +186,8 @@ def _table(path: Path, kind: str) -> Iterator[Any]:
         # Spreadsheets separate by commas, semicolons or tabs, and the header shows which.
         with datasets.utils.file_utils.xopen(str(path), "rb") as file:
             header = file.readline()
-        options = {"sep": chr(max(b",;\t", key=header.count)), "keep_default_na": False}  # "NA" may be text.
+        # With one column there is no separator, and a comma is text.
+        options = {"sep": chr(max(b"\x1f,;\t", key=header.count)), "keep_default_na": False}  # "NA" may be text.
     read = getattr(datasets.Dataset, f"from_{kind}")
     yield from read(glob.escape(str(path)), split="train", streaming=True, **options)
 

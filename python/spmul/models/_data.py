@@ -81,7 +81,11 @@ def _patches(model: Any) -> int:
 
 
 def longest_context(model: Any, tokenizer: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    positions = max(0, getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if positions and (padding := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts from there.
+        positions -= padding + 1
     # Some encoders reserve positions, which only their tokenizers know.
     limits = [positions] if positions and is_language_model(model) else [positions, tokenizer.model_max_length]
     return int(min(filter(None, limits)))

@@ -23,7 +23,7 @@ from spmul.models._load import read_model
 from spmul.models._options import Device, DType, check_count, device_named, type_named
 from spmul.models._outputs import Comparison, Reader, compare, pooling_of
 from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
-from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
+from spmul.models._source import Source, check_sizes, folder_of, is_language_model, read_tokenizer
 from spmul.models._speed import decode_speed, prompt_speed
 from spmul.torch import SparseLinear
 
@@ -146,6 +146,7 @@ def _recorded_folder(folder: Path) -> Path | None:
 def _check_alike(model: Any, original: Any) -> None:
     if type(model) is not type(original):
         raise ArgumentError(f"original is a {type(original).__name__}; expected a {type(model).__name__}")
+    check_sizes("original", original, model)
     shapes = {name: tuple(weight_of(layer).shape) for name, layer in linear_layers(original).items()}
     for name, layer in _packed_layers(model).items():
         if shapes.get(name) != (layer.out_features, layer.in_features):

@@ -111,12 +111,23 @@ def _protect(draft: Path, source: Path | None) -> None:
             restrict(path, weight_files(source) if path.suffix == ".safetensors" else [old])
 
 
-def save_model(model: Any, out: Path, source: Path | None, record: Mapping[str, object], tokenizer: Any = None) -> None:
-    """Writes `model`, which was read from `source`. A `tokenizer`, or a processor, takes the place of that folder's."""
+def save_model(
+    model: Any,
+    out: Path,
+    source: Path | None,
+    record: Mapping[str, object],
+    tokenizer: Any = None,
+    *,
+    is_changed: bool = False,
+) -> None:
+    """Writes `model`, which was read from `source`, and may since have been changed in memory.
+
+    A `tokenizer`, or a processor, takes the place of that folder's.
+    """
     with drafting(out, source) as draft:
         write_weights(model, draft)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        if source is not None:
+        if source is not None and not is_changed:  # What it lacks may have been removed on purpose.
             add_unloaded_tensors(model, source, draft)
         (draft / _RECORD).write_text(json.dumps(record, indent=2) + "\n")

@@ -14,11 +14,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from spmul._core.errors import ArgumentError
+from spmul._core.errors import ArgumentError, FormatError
 from spmul.models._compiling import write_tokens
 from spmul.models._data import longest_context
 from spmul.models._load import load
 from spmul.models._options import check_count
+from spmul.models._prompts import chat_text
 from spmul.models._source import folder_of, is_language_model, read_tokenizer
 from spmul.models._streaming import streamed
 
@@ -70,6 +71,8 @@ def generate(
     if not is_language_model(model):
         raise ArgumentError(f"model is a {type(model).__name__}; expected one that predicts the next token")
     if tokenizer is None:
+        if not model.name_or_path:
+            raise ArgumentError("the model has no folder; give its tokenizer as `tokenizer`")
         tokenizer = read_tokenizer(folder_of(model.name_or_path))
 
     ids = _encode(tokenizer, prompt, messages)
@@ -117,9 +120,9 @@ def _encode(tokenizer: Any, prompt: Prompt, messages: list[Mapping[str, Any]] | 
         if not tokenizer.chat_template:
             raise ArgumentError("chat was asked for, but this model has no chat template")
         try:
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ArgumentError(f"the model's chat template refuses these messages: {error}") from error
+            prompt = chat_text(tokenizer, messages, add_generation_prompt=True)
+        except FormatError as error:
+            raise ArgumentError(str(error)) from error
     ids: list[int] = tokenizer(prompt, add_special_tokens=messages is None, verbose=False)["input_ids"]
     if not ids and tokenizer.bos_token_id is None:
         raise ArgumentError("prompt is empty, and this model has no start token; expected some text")

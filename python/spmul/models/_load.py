@@ -60,6 +60,7 @@ def load(
 def read_model(folder: Path, device: torch.device, dtype: torch.dtype | None, *, pack: bool, **options: Any) -> Any:
     """Without `pack`, every layer is dense."""
     config = _source.read_config(folder)
+    config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
     if not _source.has_safetensors(folder):
         model = _from_pretrained(folder, config, dtype, **options)
         if pack:
@@ -77,13 +78,14 @@ def read_model(folder: Path, device: torch.device, dtype: torch.dtype | None, *,
 
 
 def _from_pretrained(folder: Path, config: Any, dtype: torch.dtype | None, **options: Any) -> Any:
+    may_differ = options.pop("ignore_mismatched_sizes", False)
     with _source.reading("weights", folder):
         model, notes = _source.model_class(config).from_pretrained(
             str(folder), config=config, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     if missing := sorted(notes["missing_keys"]):
         raise FormatError(f"{folder} lacks {len(missing)} of the model's tensors, such as '{missing[0]}'")
-    if notes["mismatched_keys"]:
+    if notes["mismatched_keys"] and not may_differ:
         name, given, expected = min(notes["mismatched_keys"])
         raise FormatError(f"{folder}: '{name}' has shape {tuple(given)}, but the config asks for {tuple(expected)}")
     if unused := sorted(name for name in notes["unexpected_keys"] if not name.endswith(("_scale", "_zero_point"))):

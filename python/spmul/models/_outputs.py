@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from spmul.models._pruning.blocks import Batch
+from spmul.models._pruning.calls import refusing
 from spmul.models._source import reading
 
 # A batch's logits would be larger than all its other activations together, so they are made this many at a time.
@@ -32,9 +33,10 @@ class Comparison:
     """A model's outputs beside the original's, as means over the tokens or the samples."""
 
     divergence: float
-    """The Kullback-Leibler divergence from the original's probabilities, in nats; or 1 - `cosine`."""
+    """The Kullback-Leibler divergence from the original's probabilities, in nats; 1 - `cosine`; or a score's
+    squared error."""
     agreement: float
-    """How often the likeliest token or class is the same; or an embedding's nearest neighbour among the samples."""
+    """How often the likeliest token or class, an embedding's nearest neighbour or two scores' order is the same."""
     cosine: float | None = None
     """The cosine between the two embeddings, for a model that predicts neither tokens nor classes."""
 
@@ -49,6 +51,11 @@ def pooling_of(folder: Path) -> str:
     return "mean"
 
 
+def _refusing(model: Any) -> contextlib.AbstractContextManager[None]:
+    remedy = "expected a language model, a classifier or an embedding model"
+    return refusing(f"{type(model).__name__} cannot run on text or images alone", remedy)
+
+
 class Reader:
     """Runs a model up to its head, so that the logits can be made in chunks. Batches have no padding."""
 
@@ -57,8 +64,8 @@ class Reader:
         self._options = {"use_cache": False} if getattr(model.config.get_text_config(), "use_cache", False) else {}
         self._head: Any = None
         self._scale, self._cap, self._vocabulary = 1.0, 0.0, 1
-        self.gives_embeddings = False
-        """Is known after the first batch."""
+        self.gives_embeddings = self.gives_scores = False
+        """These are known after the first batch."""
         if model.main_input_name == "input_ids":
             if not model.can_generate() and getattr(model.config, "pad_token_id", 0) is None:
                 model.config.pad_token_id = -1  # A decoder that classifies refuses batches unless it has one.
@@ -76,7 +83,7 @@ class Reader:
 
         if not isinstance(head, nn.Module):
             return
-        with head.register_forward_hook(give_ramp):
+        with head.register_forward_hook(give_ramp), _refusing(self.model):
             output = self.model(torch.ones(1, 2, dtype=torch.long, device=self.model.device), **self._options)
         if len(ramps) == 1 and "logits" in output and output.logits.shape == (1, 2, len(ramps[0])):
             logits = output.logits[0, 0].float()
@@ -115,8 +122,11 @@ class Reader:
             return torch.cat([output.start_logits, output.end_logits])
         if "logits" in output:
             logits: Tensor = output.logits.movedim(1, -1) if output.logits.ndim == 4 else output.logits
-            # A single score, as a reranker gives, is the logit of yes against no.
-            return nn.functional.pad(logits, (0, int(logits.shape[-1] == 1))).flatten(0, -2)
+            problem = getattr(self.model.config, "problem_type", None)
+            if problem == "multi_label_classification":  # Each label is a choice of yes against no.
+                return nn.functional.pad(logits.reshape(-1, 1), (0, 1))
+            self.gives_scores = problem == "regression" or logits.shape[-1] == 1
+            return logits.flatten(0, -2)
         self.gives_embeddings = True
         states = output[0].float()
         return states if states.ndim == 2 else self._pool(states.flatten(1, -2))
@@ -131,7 +141,7 @@ class Reader:
     @property
     def divergence(self) -> Callable[[Tensor, Tensor], Tensor]:
         """Of each row of finished features from the original's."""
-        return _cosine_distance if self.gives_embeddings else kl_divergence
+        return _cosine_distance if self.gives_embeddings else _squared_error if self.gives_scores else kl_divergence
 
 
 def kl_divergence(logits: Tensor, original: Tensor) -> Tensor:
@@ -139,27 +149,43 @@ def kl_divergence(logits: Tensor, original: Tensor) -> Tensor:
     return (theirs.exp() * (theirs - ours)).sum(-1)
 
 
+def _squared_error(scores: Tensor, original: Tensor) -> Tensor:
+    return (scores.float() - original.float()).square().mean(-1)
+
+
 def _cosine_distance(embeddings: Tensor, original: Tensor) -> Tensor:
     return 1 - torch.cosine_similarity(embeddings, original, dim=-1)
 
 
 @torch.no_grad()
-def compare(model: Reader, original: Reader, batches: Iterable[Batch]) -> Comparison:
+def compare(model: Reader, original: Reader, batches: Sequence[Batch]) -> Comparison:
+    with _refusing(model.model):
+        model.read({key: rows[:1] for key, rows in batches[0].items()})
     divergences, matches, embeddings = [], [], []
     for batch in batches:
         features, targets = (model.chunks(reader.read(batch)[0]) for reader in (model, original))
         for chunk, target in zip(features, targets, strict=True):
             ours, theirs = model.finish(chunk), original.finish(target)
             divergences.append(model.divergence(ours, theirs))
-            if model.gives_embeddings:
+            if model.gives_embeddings or model.gives_scores:
                 embeddings.append(torch.stack([ours, theirs]))
             else:
                 matches.append(ours.argmax(-1) == theirs.argmax(-1))
     divergence = float(torch.cat(divergences).mean().clamp(min=0))
+    if model.gives_scores:
+        return Comparison(divergence=divergence, agreement=_order_agreement(torch.cat(embeddings, dim=1)))
     if embeddings:
         agreement = _neighbour_agreement(torch.cat(embeddings, dim=1))
         return Comparison(divergence=divergence, agreement=agreement, cosine=1 - divergence)
     return Comparison(divergence=divergence, agreement=float(torch.cat(matches).float().mean()))
+
+
+def _order_agreement(scores: Tensor) -> float:
+    """`scores` is [2, samples, outputs]."""
+    scores = scores[:, :: -(-scores.shape[1] // _MOST_NEIGHBOURS), 0]
+    first, second = torch.triu_indices(scores.shape[1], scores.shape[1], 1, device=scores.device)
+    ours, theirs = (scores[:, first] - scores[:, second]).sign()
+    return float((ours == theirs).float().mean()) if len(first) else 1.0
 
 
 def _neighbour_agreement(embeddings: Tensor) -> float:

@@ -16,17 +16,22 @@ _VOCABULARY = re.compile(r"(.*[-_.])?vocab(\..*)?|(tokenizer|tekken)\.json|merge
 _ESSENTIAL = re.compile(
     rf"{_VOCABULARY.pattern}|(tokenizer_|generation_|adapter_|sentence_\w+_|\w*processor_)?config\.json"
     r"|(special_tokens_map|added_tokens|modules|config_sentence_transformers|chat_template|spmul)\.json|.*\.jinja"
-    r"|tokenizer\.model.*|.*\.safetensors|pytorch_model\.bin|(readme|licen[cs]e|notice).*"
+    r"|tokenizer\.model.*|.*\.safetensors|pytorch_model\.bin|(readme|licen[cs]e|notice)(\.(md|txt|rst))?"
 )
 _SECRET_NAME = re.compile(
-    r"(?<![a-z])((hf|api|auth|access|hub)?token|(api|access|private|ssh)?keys?|o?auth|netrc|env|cookies?)(?![a-z])"
+    r"(?<![a-z])((hf|api|auth|access|hub).?token|(api|access|private|ssh).?keys?|o?auth|netrc|env|cookies?)(?![a-z])"
+    r"|(?<![a-z])(token|key)(\.|$)|^(tokens|keys)(\.|$)"
     r"|secret|credential|passw|(hf|api|auth|access|stored).tokens|service.?account|id_(rsa|dsa|ecdsa|ed25519)"
     r"|\.(pem|p12|pfx|jks|kdbx)$"
 )
-# The access tokens of Hugging Face, GitHub, OpenAI and AWS, and private keys.
+# The access tokens of Hugging Face, GitHub, OpenAI and AWS, private keys, and the login in a URL.
 _CREDENTIAL = re.compile(
-    rb"\b(hf_(?!(?i:x){30})[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})"
-    rb"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*"
+    rb"\b(hf_(?!(?i:x){30})[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-(proj-|ant-)[\w-]{32,}|sk-[A-Za-z0-9]{32,}|AKIA[A-Z0-9]{16})"
+    rb"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=\\]*|(?<=://)[^/\s:@\"]+:[^/\s@\"]+@"
+)
+# Any other service's key: a long run of letters and digits, under a name that says what it is.
+_NAMED_KEY = re.compile(
+    rb"""(?i)((?:api.?key|secret|password|(?:auth|access|api).?token)["']?\s*[:=]\s*["']?)[\w-]*[a-z0-9]{20}[\w-]*"""
 )
 _SECRET_SETTING = re.compile(
     rb"""(?im)((api|secret|access|private).?key|secret|password|(hf|hub|auth|access|api).?token|(^|["'])token)"""
@@ -53,7 +58,7 @@ def why_private(source: Path, name: Path) -> str | None:
     is_private = readers and not all((source / part).stat().st_mode & readers for part in (name, *name.parents))
     if is_private or not os.access(path, os.R_OK):
         return "it is more private than the model"
-    if _is_text(path) and path.suffix not in (".py", ".md"):  # Code and cards name such settings without holding them.
+    if _is_text(path) and path.suffix != ".py":  # Code names such settings without holding them.
         data = path.read_bytes()
         return "it seems to hold a secret" if _CREDENTIAL.search(data) or _SECRET_SETTING.search(data) else None
     return None
@@ -63,7 +68,8 @@ def blank_credentials(path: Path) -> None:
     """Old releases of transformers saved a login's token in configs, and people paste theirs into code and cards."""
     if _is_text(path):
         data, count = _CREDENTIAL.subn(b"", path.read_bytes())
-        if count:
+        data, named = _NAMED_KEY.subn(rb"\1", data)
+        if count or named:
             path.write_bytes(data)
             _log.warning(f"{path.name} holds an access token or a key, which its copy leaves out.")
 

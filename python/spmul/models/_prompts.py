@@ -7,6 +7,7 @@ fills until it ends its turn or has written that many tokens.
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,11 +47,18 @@ def prose(tokenizer: Any, rows: int, length: int, seeds: Tensor | None, random: 
     return _fitted(torch.cat([before, openings, after], dim=2).flatten(1), length)
 
 
-def chat_text(tokenizer: Any, messages: list[dict[str, Any]], *, add_generation_prompt: bool = False) -> str:
+def _has_text(message: Mapping[str, Any]) -> bool:
+    return isinstance(message.get("content"), str)
+
+
+def chat_text(tokenizer: Any, messages: Sequence[Mapping[str, Any]], *, add_generation_prompt: bool = False) -> str:
     """A conversation as the chat template lays it out."""
     # Some text-and-vision templates take only a list of parts. Given a string they fail, or drop it without a word.
-    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-    said = next((message["content"].strip() for message in messages if message["role"] == "user"), "")
+    in_parts = [
+        {**message, "content": [{"type": "text", "text": message["content"]}]} if _has_text(message) else message
+        for message in messages
+    ]
+    said = next((each["content"].strip() for each in messages if each["role"] == "user" and _has_text(each)), "")
     texts: list[str] = []
     errors = []
     for form in (messages, in_parts):

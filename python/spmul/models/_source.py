@@ -93,11 +93,24 @@ def check_compression(note: Mapping[str, Any], what: object) -> None:
 
 def model_class(config: Any) -> Any:
     """The class that the checkpoint was saved from, with its head."""
+    spellings = {name.lower(): name for name in dir(transformers)}  # Early checkpoints say "LLaMA".
     for name in config.architectures or ():
-        found = getattr(transformers, name, None)
+        found: Any = getattr(transformers, spellings.get(name.lower(), name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
+            # sentence-transformers pools the base model's states, whatever head the config still names.
+            has_head = "For" in name or "LMHead" in name
+            is_pooled = has_head and any(Path(config.name_or_path).glob("*_Pooling/config.json"))
+            return transformers.MODEL_MAPPING[type(config)] if is_pooled else found
     raise FormatError(f"the config's architectures are {config.architectures}; expected a model class of transformers")
+
+
+def check_sizes(role: str, other: Any, model: Any) -> None:
+    """Whether another model's outputs can be compared with this one's."""
+    sizes = ["vocab_size"] if is_language_model(model) else ["vocab_size", "hidden_size", "num_labels", "image_size"]
+    for size in sizes:
+        theirs, ours = (getattr(each.config.get_text_config(), size, None) for each in (other, model))
+        if theirs != ours:
+            raise ArgumentError(f"the {role}'s {size} is {theirs}; expected {ours}, as the model has")
 
 
 def is_language_model(model: Any) -> bool:

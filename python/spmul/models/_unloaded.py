@@ -18,7 +18,9 @@ from spmul.models._companions import weight_files
 from spmul.torch._model_layers import Layers
 
 # A packed or quantized weight is stored as several tensors, and the new weight replaces them all.
-_WEIGHT_PART = re.compile(r"(\.weight)?\.(compressed|bitmask|shape|levels|scales|quantization|\w+_(scale|zero_point))$")
+_WEIGHT_PART = re.compile(
+    r"(\.weight)?\.(compressed|bitmask|shape|levels|scales|quantization|(weight|input)_(scale|zero_point))$"
+)
 
 
 def add_unloaded_tensors(model: Any, source: Path, folder: Path) -> None:

@@ -8,7 +8,7 @@ import transformers
 
 import spmul
 import tiny_models as tiny
-from packed_models import packed_layers
+from packed_models import configure, packed_layers
 from spmul import models
 from spmul.models._pruning import blocks, pipeline
 
@@ -129,6 +129,21 @@ def test_a_chat_model_calibrates_on_conversations_that_it_writes(batches, text, 
     rows = [tokenizer.decode(row) for batch in batches for row in batch["input_ids"]]
     chats = [row for row in rows if row.startswith("<user>") and "<end><assistant>" in row]
     assert report.tokens == 1024 and len(chats) == share * len(rows) and len(set(chats)) == len(chats)
+
+
+def test_a_block_that_takes_a_size():
+    model = make("BeitModel", **VISION, use_relative_position_bias=True)
+    batch = {"pixel_values": torch.randn(2, 3, 16, 16)}
+    (call,) = pipeline.make_feed(model, [batch], torch.device("cpu")).calls(next(iter(blocks.find_blocks(model))))
+    assert torch.equal(call.hidden, model(**batch, output_hidden_states=True).hidden_states[0])
+
+
+def test_an_embedding_model_is_pruned_without_the_head_that_its_config_names(tmp_path):
+    configure(tiny.save(make("MPNetModel"), tmp_path / "a"), architectures=["MPNetForMaskedLM"])
+    (tmp_path / "a/1_Pooling").mkdir()
+    (tmp_path / "a/1_Pooling/config.json").write_text("{}")
+    models.prune(tmp_path / "a", tmp_path / "b", method="magnitude")
+    assert type(models.load(tmp_path / "b")) is transformers.MPNetModel
 
 
 def test_a_model_in_memory_changes_only_without_out_and_only_at_the_end(tmp_path):

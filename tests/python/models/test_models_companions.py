@@ -12,7 +12,9 @@ from spmul import models
 
 TOKEN = "hf_" + "aB3" * 12
 BELONGING = {
-    "README.md": "# A card",
+    "README.md": "# A card, after opus-mt-sk-en-finetuned-on-news-commentary-v16",
+    "token_classes.json": "[]",
+    "modeling_key_value.py": "password = None",
     "LICENSE": "A licence",
     "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]),
     "1_Pooling/config.json": '{"pooling_mode_cls_token": true}',
@@ -21,6 +23,9 @@ BELONGING = {
 }
 NOT_BELONGING = {
     "hf_token.json": "{}",
+    "license_key.txt": "A",
+    "NOTES.md": "password: hunter2",
+    "database.json": '{"url": "postgres://me:word@localhost/db"}',
     ".env": "A=1",
     ".git/config": "[core]",
     "notes.txt": f"log in with {TOKEN}",
@@ -31,13 +36,13 @@ NOT_BELONGING = {
 COMMANDS = {
     "prune": lambda source, out: models.prune(source, out, method="magnitude", device="cpu"),
     "convert": lambda source, out: models.convert(source, out, format="dense"),
-    "recover": lambda source, out: models.recover(source, out, tokens=2000, device="cpu"),
+    "recover": lambda source, out: models.recover(source, out, text=tiny.text(0).split(), tokens=2000, device="cpu"),
 }
 
 
 @pytest.fixture
 def source(tmp_path):
-    models.prune(tiny.save(tiny.make("llama"), tmp_path / "dense"), tmp_path / "source", method="magnitude")
+    models.prune(tiny.save(tiny.make("bert").bert, tmp_path / "dense"), tmp_path / "source", method="magnitude")
     for name, text in (BELONGING | NOT_BELONGING).items():
         (tmp_path / "source" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "source" / name).write_text(text)
@@ -72,6 +77,9 @@ def test_a_private_model_stays_private(source, tmp_path, command):
 
 def test_a_token_inside_a_file_that_is_needed_is_left_out(source, tmp_path):
     settings = json.loads((source / "tokenizer_config.json").read_text())
-    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"token": TOKEN}))
+    (source / "tokenizer_config.json").write_text(json.dumps(settings | {"token": TOKEN, "wandb_api_key": "0f" * 20}))
     COMMANDS["prune"](source, tmp_path / "out")
-    assert json.loads((tmp_path / "out/tokenizer_config.json").read_text()) == settings | {"token": ""}
+    assert json.loads((tmp_path / "out/tokenizer_config.json").read_text()) == settings | {
+        "token": "",
+        "wandb_api_key": "",
+    }

@@ -7,6 +7,7 @@ import io
 import json
 import logging
 
+import numpy as np
 import pytest
 
 import spmul
@@ -125,3 +126,41 @@ def test_what_was_read_is_said(caplog):
     with caplog.at_level(logging.INFO, "spmul.models"):
         read(ROWS)
     assert caplog.messages == [f"Read 2 rows of the list (column 'text'), starting {PROSE[0]!r}."]
+
+
+ASKED = {"instruction": "Who is there?", "input": "", "output": "It is I."}
+
+
+@pytest.mark.parametrize(
+    ("rows", "last"),
+    [
+        ([{"title": "A title here", "messages": np.array(TURNS)}], CHAT),
+        ([{"conversation": "conv_001", "text": "Some prose."}], "Some prose."),
+        ([{"text": "doc_001", "body": "Some prose."}], "Some prose."),
+        ([{"question": "One and one?", "answer": 2}], "<user>One and one?<assistant>2"),
+        ([{"messages": TURNS[:1], "response": "It is I."}], CHAT),
+        ([ASKED] * 101 + [ASKED | {"input": "Knock."}], "<user>Who is there?\n\nKnock.<assistant>It is I."),
+    ],
+)
+def test_a_columns_name_alone_does_not_decide(rows, last):
+    corpus = read(rows)
+    assert (corpus.documents + corpus.conversations)[-1] == last
+
+
+def test_rows_of_another_kind_further_on_are_refused():
+    with pytest.raises(spmul.FormatError, match=r"row 121.*'messages'"):
+        read(ROWS * 60 + [{"messages": TURNS}])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("one.json", json.dumps(TURNS).encode(), Corpus(conversations=[CHAT])),
+        ("lists.txt", lines([TURNS, TURNS]), Corpus(conversations=[CHAT, CHAT])),
+        ("array.txt", json.dumps(ROWS, indent=1).encode(), Corpus(PROSE)),
+        ("one column.csv", b"text\nwell, this is it\n", Corpus(["well, this is it"])),
+    ],
+)
+def test_files_that_could_be_misread(tmp_path, name, content, expected):
+    (tmp_path / name).write_bytes(content)
+    assert read(tmp_path / name) == expected

@@ -75,6 +75,20 @@ def test_a_classifier_and_an_embedding_model(data, tmp_path):
     assert found.comparison.cosine == pytest.approx(float(torch.cosine_similarity(*embeddings).mean()), rel=1e-4)
 
 
+@pytest.mark.parametrize(("problem", "labels"), [("regression", 1), ("multi_label_classification", 3)])
+def test_a_shift_of_every_output_is_noticed(tmp_path, problem, labels):
+    model = tiny.make("bert", problem_type=problem, num_labels=labels)
+    model.classifier.bias += 20
+    tiny.save(model, tmp_path / "a")
+    model.classifier.bias -= 30
+    options = {"original": tmp_path / "a", "text": tiny.text(2, lines=5).splitlines(), "device": "cpu"}
+    found = models.evaluate(tiny.save(model, tmp_path / "b"), **options).comparison
+    if problem == "regression":
+        assert (found.divergence, found.agreement) == (pytest.approx(900), 1)
+    else:
+        assert found.divergence > 5 and found.agreement == 0
+
+
 def test_a_missing_or_foreign_original(data, tmp_path):
     models.prune(
         tiny.save(tiny.make("llama", intermediate_size=64), tmp_path / "a"), tmp_path / "b", method="magnitude"

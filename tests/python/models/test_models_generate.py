@@ -148,3 +148,12 @@ def test_the_command(command, data, tmp_path, monkeypatch):
     for failing, message in ((arguments, "not JSON"), (arguments[:2], "expected a prompt")):
         status, _, notes = command(*failing)
         assert status == 1 and message in notes
+
+
+def test_a_template_that_takes_only_parts_gets_the_prompt():
+    model, tokenizer = tiny.make("llama"), tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for p in m.content if p.text %}{{ p.text }}{% endfor %}{% endfor %}"
+    )
+    texts = ["".join(models.generate(model, "Hello", chat=chat, tokenizer=tokenizer)) for chat in (True, False)]
+    assert texts[0] == texts[1]

@@ -6,7 +6,7 @@ import transformers
 
 import spmul
 import tiny_models as tiny
-from packed_models import assert_identical, packed, packed_layers
+from packed_models import assert_identical, packed, packed_layers, tensors_in
 from spmul import models
 from spmul.torch import sparsify
 
@@ -85,3 +85,21 @@ def test_lora_trains_saves_and_loads(tmp_path, family, form, count, device):
     ids = torch.tensor([tiny.tokenizer()("Hi")["input_ids"]], device=device)
     text = tiny.tokenizer().decode(model.generate(ids, max_new_tokens=5)[0, 2:], skip_special_tokens=True)
     assert "".join(models.generate(model, "Hi", max_new_tokens=5)) == text
+
+
+def test_a_checkpoint_under_its_published_names_loads_as_trainer_loads_it(tmp_path):
+    source, target = packed("vit"), packed("vit")
+    for layer in packed_layers(source).values():
+        layer.weight.data.neg_()
+    source.save_pretrained(tmp_path)
+    assert target.load_state_dict(tensors_in(tmp_path), False).unexpected_keys == []
+    assert_identical(target, source)
+
+
+def test_a_new_head_for_another_task(tmp_path):
+    packed("bert").save_pretrained(tmp_path)
+    for load in (models.load, transformers.AutoModelForSequenceClassification.from_pretrained):
+        with pytest.raises((spmul.FormatError, RuntimeError), match=r"classifier|mismatch"):
+            load(tmp_path, num_labels=5)
+        head = load(tmp_path, num_labels=5, ignore_mismatched_sizes=True).classifier.weight
+        assert head.shape == (5, 32) and 0 < head.std() < 1

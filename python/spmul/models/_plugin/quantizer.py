@@ -120,16 +120,23 @@ class SpmulQuantizer(HfQuantizer):
             safetensors.torch.save_file({name: self._checkpoint.dense(name, place.transposed, self._dtype)}, path)
             self._files.append(path)
 
+    def _replace_misshapen(self, model: Any) -> None:
+        """With a quantizer, 5.17 takes a tensor of any shape. This does what it otherwise would, for our wrapper."""
+        for name, tensor in model.state_dict().items():
+            if (expected := self._shapes.get(name, tensor.shape)) != tensor.shape:
+                path, _, attribute = name.rpartition(".")
+                owner, fresh = model.get_submodule(path), tensor.new_zeros(expected)
+                setattr(owner, attribute, nn.Parameter(fresh) if attribute in owner._parameters else fresh)
+                with torch.no_grad():
+                    model._init_weights(owner)
+                vars(model).setdefault("_misshapen", set()).add((name, tensor.shape, expected))
+
     def postprocess_model(self, model: Any, **_: object) -> Any:
         """Leaves no mark of a quantizer, so the model can be cast, compiled and trained like one from `sparsify`."""
         self._scratch.cleanup()
         del model.hf_quantizer, model.config.quantization_config
         model._keys_to_ignore_on_load_unexpected = self._ignored
-        for name, tensor in model.state_dict().items():  # With a quantizer, 5.17 takes a tensor of any shape.
-            if (expected := self._shapes.get(name, tensor.shape)) != tensor.shape:
-                raise FormatError(
-                    f"'{name}' has shape {tuple(tensor.shape)}, but the config asks for {tuple(expected)}"
-                )
+        self._replace_misshapen(model)
         layers = Layers(model)
         for name, (layer, form, transposed) in self._taken.items():
             old: Any = layers[layer]

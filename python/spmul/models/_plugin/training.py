@@ -1,8 +1,13 @@
-"""Refuses a `Trainer` run that would leave every 2:4 layer as it is."""
+"""Keeps `Trainer` from leaving 2:4 layers as they are, when it trains and when it resumes."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.trainer_callback import DefaultFlowCallback
 
 from spmul._core.errors import ArgumentError
@@ -24,7 +29,29 @@ def check_trainable(model: nn.Module) -> None:
         )
 
 
+def _in_own_names(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A checkpoint has the published names. Trainer loads it as it is, and only warns of those that do not match."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    strangers = {name for name in state if name.rpartition(".")[0] not in modules}
+    if not strangers or not any(isinstance(module, SparseLinear) for module in modules.values()):
+        return state
+    rules = [copy.deepcopy(rule) for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    names = {name: rename_source_key(name, rules, [])[0] for name in sorted(strangers)}
+    names = {old: new for old, new in names.items() if new.rpartition(".")[0] in modules}
+    return {names.get(name, name): value for name, value in state.items()} if names else state
+
+
 def register() -> None:
+    _check_when_training_begins()
+    load_state_dict = PreTrainedModel.load_state_dict
+
+    def load(self: Any, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return load_state_dict(self, _in_own_names(self, state_dict), *args, **kwargs)
+
+    PreTrainedModel.load_state_dict = load
+
+
+def _check_when_training_begins() -> None:
     """Every Trainer has this callback. Checking when training begins leaves `evaluate` and `predict` free."""
     on_train_begin = DefaultFlowCallback.on_train_begin
 

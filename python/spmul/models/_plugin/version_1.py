@@ -38,6 +38,11 @@ def _refuse_unmarked_folders() -> None:
     @functools.wraps(from_pretrained)
     def checked(cls: Any, /, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         model, found = from_pretrained(cls, *args, output_loading_info=True, **kwargs)
+        if misshapen := vars(model).pop("_misshapen", None):  # The quantizer leaves these.
+            name, given, expected = min(misshapen)
+            if not kwargs.get("ignore_mismatched_sizes"):
+                raise FormatError(f"'{name}' has shape {tuple(given)}, but the config asks for {tuple(expected)}")
+            found["mismatched_keys"] = {*found["mismatched_keys"], *misshapen}
         lacks_weights = any(name.endswith(".weight") for name in found["missing_keys"])
         if lacks_weights and any(name.endswith((".compressed", ".levels")) for name in found["unexpected_keys"]):
             raise FormatError(

@@ -56,10 +56,7 @@ class Call:
 
     def has_arguments_of(self, other: Call) -> bool:
         """Whether all but the hidden states are equal."""
-        ours: list[Any] = []
-        theirs: list[Any] = []
-        for call, leaves in ((self, ours), (other, theirs)):
-            _mapped((call.args, call.kwargs), leaves.append)
+        ours, theirs = (_leaves((call.args, call.kwargs)) for call in (self, other))
         return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
 
     def run(self, block: nn.Module, weights: dict[str, Tensor] | None = None) -> Tensor:
@@ -93,6 +90,17 @@ def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or torch.equal(a, b)
     return type(a) is type(b) and (not isinstance(a, int | float | str) or a == b)
+
+
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    _mapped(value, note)
+    return found
 
 
 def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:

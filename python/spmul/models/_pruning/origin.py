@@ -57,7 +57,8 @@ class Origin:
         return file_stamps(self.folder)
 
     def save(self, out: Path, record: Mapping[str, object]) -> None:
-        save_model(self.network, out, self.folder, {"original": self.original, **record}, self.tokenizer)
+        notes = {"original": self.original, **record}
+        save_model(self.network, out, self.folder, notes, self.tokenizer, is_changed=self.original is None)
 
 
 def origin_of(model: Any, dtype: torch.dtype | None, tokenizer: Any, *, in_place: bool) -> Origin:

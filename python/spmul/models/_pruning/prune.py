@@ -95,7 +95,7 @@ def prune(
     _check_fraction("chat_share", 0 if chat_share is None else chat_share)
     float_type, eight_bit = _types(dtype, bits, is_packed=is_packed)
     recipe = Recipe(method=method, epochs=epochs if method == "refine" else 0, quantizes=bits is not None)
-    where, out = device_named(device), None if out is None else Path(out)
+    where, out = device_named(device), None if out is None else Path(out).expanduser()
     if out is not None:
         check_output(out, SETTINGS)
     origin = origin_of(model, float_type, tokenizer, in_place=out is None)

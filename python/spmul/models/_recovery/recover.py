@@ -98,7 +98,7 @@ def recover(
         progress: Called with "writing" or "training", the fraction of that which is done, and a new held-out
             divergence or None.
     """
-    began, out = time.monotonic(), Path(out)
+    began, out = time.monotonic(), Path(out).expanduser()
     check_budget(tokens, minutes)
     check_count("context", context, least=2)
     check_count("batch", batch, least=1)

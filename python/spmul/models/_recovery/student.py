@@ -103,7 +103,10 @@ class Student:
 
 def _own_embedding(model: Any) -> str | None:
     """The name of the word embeddings, unless a head shares them."""
-    table = model.get_input_embeddings() if model.main_input_name == "input_ids" else None
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        return None
     if type(table) is not nn.Embedding:
         return None
     names = [name for name, each in model.named_parameters(remove_duplicate=False) if each is table.weight]

@@ -7,7 +7,7 @@ from typing import Any
 
 from spmul._core.errors import ArgumentError, Error, FormatError
 from spmul.models._folder import recorded_original
-from spmul.models._source import Source, folder_of, is_language_model, read_tokenizer
+from spmul.models._source import Source, check_sizes, folder_of, is_language_model, read_tokenizer
 
 
 def find_teacher(teacher: Source | None, student: Path) -> Path:
@@ -29,11 +29,7 @@ def check_teacher(teacher: Any, student: Any, teacher_folder: Path, student_fold
     """Any language model with the same vocabulary will do. Other models' outputs must mean the same."""
     if type(teacher) is not type(student) and not (is_language_model(teacher) and is_language_model(student)):
         raise ArgumentError(f"the teacher is a {type(teacher).__name__}; expected a {type(student).__name__}")
-    sizes = ["vocab_size"] if is_language_model(student) else ["vocab_size", "hidden_size", "num_labels", "image_size"]
-    for size in sizes:
-        theirs, ours = (getattr(model.config.get_text_config(), size, None) for model in (teacher, student))
-        if theirs != ours:
-            raise ArgumentError(f"the teacher's {size} is {theirs}; expected {ours}, as the model has")
+    check_sizes("teacher", teacher, student)
     try:
         is_same = read_tokenizer(teacher_folder).get_vocab() == read_tokenizer(student_folder).get_vocab()
     except FormatError:  # A vision model has no tokenizer, and the teacher needs none of its own.
