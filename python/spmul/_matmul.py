@@ -6,6 +6,7 @@ from spmul import _native
 from spmul._core.activation import Activation
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError, GradientError
+from spmul._core.modules import load
 from spmul._core.operand import SparseOperand
 from spmul._core.tracing import is_observed, is_tensor
 from spmul._general.product import multiply
@@ -66,6 +67,7 @@ def matmul(
                 return _native.matmul(dense, weight._weight, options, weight is a, alpha, beta, c, bias, out)
             except GradientError:
                 pass
+        load("spmul._structured.tensors")
         from spmul._structured import tensors
 
         return tensors.multiply(

@@ -5,6 +5,7 @@ import importlib.util
 from typing import Any
 
 from spmul._core.errors import MissingExtraError
+from spmul._core.modules import importing
 
 _EXTRAS = {
     "PIL": "models",
@@ -32,7 +33,8 @@ def require(module: str, purpose: str) -> Any:
     """Imports `module`, or says that `purpose` needs it and which extra has it."""
     package = module.partition(".")[0]
     try:
-        return importlib.import_module(module)
+        with importing:
+            return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise

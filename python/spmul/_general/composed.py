@@ -10,6 +10,7 @@ from spmul._core.activation import activate
 from spmul._core.arrays import Array, Gpu, Library, Type, device_name, find_library, library_of, move
 from spmul._core.arrays.overlap import is_same_view, overlap
 from spmul._core.errors import ArgumentError, DeviceError
+from spmul._core.modules import load
 from spmul._general.batches import multiply_batches
 from spmul._general.promotion import Kind, at_least_as_wide, kind_of, widened
 from spmul._general.request import Request, is_sparse, native
@@ -47,6 +48,7 @@ def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Arr
         return library.constant(lambda: multiply_batches(native(a), native(b), element, library, gpu, scratch_bytes))
     if not request.is_tracked:
         return multiply_batches(native(a), native(b), element, library, gpu)
+    load("spmul._general.operators")
     from spmul._general import operators
 
     matrix, dense = (a, b) if is_sparse(a) else (b, a)

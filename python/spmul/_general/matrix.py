@@ -163,10 +163,12 @@ class SparseMatrix(SparseOperand):
         return self._view([self._entries], self._operation, self._layout)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"layout": self._layout, "parts": tuple(self._stored_parts(self._library, self._entries.gpu))}
+        parts = tuple(self._stored_parts(self._library, self._entries.gpu))
+        return {"layout": self._layout, "parts": parts, "requires_grad": self._entries.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._shared, self._operation, self._layout = from_parts(Parts(*state["parts"]))._shared, AS_IS, state["layout"]
+        self._entries.requires_grad = state.get("requires_grad", False)
 
     def __repr__(self) -> str:
         return (
@@ -197,7 +199,7 @@ def as_sparse(m: Any) -> SparseMatrix:
         raise DTypeError(
             f"m is a {type(m).__name__}; expected a sparse or dense matrix of SciPy, NumPy, PyTorch or CuPy"
         )
-    library.require_untraced()
+    library.require_untraced(m)
     if not foreign.is_foreign(m):
         return library.constant(lambda: SparseMatrix._wrap(_native.Sparse.from_dense(library.detached(m)), "csr"))
     matrix = library.constant(lambda: from_parts(foreign.parts_of(m)))

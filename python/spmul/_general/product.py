@@ -5,6 +5,7 @@ from typing import Any
 from spmul import _native
 from spmul._core.arrays import Array, Type, device_name, library_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError
+from spmul._core.modules import load
 from spmul._core.tracing import is_observed, is_tensor
 from spmul._general import composed
 from spmul._general.foreign import is_foreign
@@ -62,6 +63,7 @@ def _sparse_result(request: Request, element: Type, out: SparseMatrix | None) ->
 
 def _tracked_result(request: Request, element: Type, out: Array | None) -> Array:
     """Made of operators alone, which PyTorch can differentiate and trace."""
+    load("spmul._core.operators")
     from spmul._core.operators import not_tensors, write_result
 
     first = [*request.arrays.values(), out][0]

@@ -8,7 +8,8 @@ import numpy as np
 from spmul import _native
 from spmul._core.arrays import Type, find_library, type_of
 from spmul._core.errors import DTypeError, require_double
-from spmul._core.tracing import is_observed, is_tensor
+from spmul._core.modules import imported
+from spmul._core.tracing import is_tensor
 
 
 class Kind:
@@ -71,9 +72,10 @@ def require_same_kind_cast(source: Type, target: Type, name: str) -> None:
 
 def number_of(value: Any, name: str) -> complex:
     """A Python int that fits 64 bits, a float or a complex number."""
-    if find_library(value) is not None:
-        if value.ndim != 0 or (is_tensor(value) and (value.requires_grad or is_observed())):
+    if (library := find_library(value)) is not None:
+        if value.ndim != 0 or (is_tensor(value) and (value.requires_grad or imported("torch").compiler.is_compiling())):
             raise DTypeError(f"{name} is an array; expected a plain number in a general sparse product")
+        library.require_untraced(value)
         value = value.item()
     elif isinstance(value, np.generic):
         value = value.item()

@@ -55,7 +55,7 @@ class _OpenFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.stream = path, path.open("rb")
-        weakref.finalize(self, self.stream.close)
+        weakref.finalize(self, self.stream.close).atexit = False  # A daemon thread may still be reading.
         self.status = os.fstat(self.stream.fileno())
 
     def has_changed(self) -> bool:

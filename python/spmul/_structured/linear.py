@@ -6,6 +6,7 @@ from spmul import _native
 from spmul._core.activation import Activation
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError, Error, GradientError
+from spmul._core.modules import load
 from spmul._core.tracing import is_observed, is_tensor, needs_gradient
 from spmul._structured.plan import Plan
 from spmul._structured.settings import settings
@@ -65,6 +66,7 @@ def linear(
             return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, out)
         except GradientError:
             pass  # The extension has looked at every operand, which the usual call need then not do twice.
+    load("spmul._structured.tensors")
     from spmul._structured import tensors
 
     return tensors.multiply(

@@ -43,13 +43,17 @@ def _magnitudes(matrix: Any) -> Any:
     return as_sparse(abs(matrix.to_scipy().astype(np.float64))) if is_sparse else abs(_values(matrix))
 
 
+def _largest_sum(left: Any, right: Any) -> float:
+    return float(left.shape[-1] * abs(_values(left)).max(initial=0) * abs(_values(right)).max(initial=0))
+
+
 def _may_have_wrapped(left: Any, right: Any, product: Any) -> bool:
     """A 64-bit sum that has wrapped is off by at least 2^64, which the same sum in float64 reveals."""
-    terms = left.shape[-1]
-    if terms * abs(_values(left)).max(initial=0) * abs(_values(right)).max(initial=0) < 2**62:
+    if _largest_sum(left, right) < 2**62:
         return False
     estimate = _values(matmul(left, right, out_dtype=np.float64))
-    rounding = _values(matmul(_magnitudes(left), _magnitudes(right))) * (terms + 2) * np.finfo(np.float64).eps
+    roundings = left.shape[-1] + 2
+    rounding = _values(matmul(_magnitudes(left), _magnitudes(right))) * roundings * np.finfo(np.float64).eps
     return bool((abs(estimate - _values(product)) + rounding >= 2**63).any())
 
 
@@ -83,6 +87,9 @@ def multiply(
         else:
             right = as_sparse(right)
     element = asked or _product_type(left, right)
+    is_rounded = element.numpy.kind == "f" and {left.dtype.kind, right.dtype.kind} == {"i", "u"}
+    if asked is None and is_rounded and _largest_sum(left, right) >= 2**53:
+        raise ArgumentError(f"no integer type holds both {left.dtype} and {right.dtype}; add --dtype float64 to round")
     begin = time.perf_counter()
     product = matmul(*(map(_on_gpu, (left, right)) if is_on_gpu else (left, right)), out_dtype=element.name)
     product = product if isinstance(product, SparseMatrix) else move(product, library_named("numpy"), None)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from spmul import Sparse24, is_pruned
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
+from spmul._core.tracing import is_observed
 from spmul.torch import _ops, _pickles, _sources, _state, _tracing, _weight_view
-from spmul.torch._linked import PackedBytes, admit_packed_bytes
+from spmul.torch._linked import PackedBytes, admit_subclasses
 from spmul.torch._options import Options, as_tensor, float_type, prune_method
-from spmul.torch._state_parts import PartAttribute
+from spmul.torch._state_parts import PartAttribute, refresh_parts
 from spmul.torch._storage import Held, Storage, Stored, storage_for
 
 
@@ -133,8 +134,8 @@ class SparseLinear(nn.Linear):
         self.register_parameter(
             "bias", None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
         )
-        self.register_buffer("weight_scale", None)
         self._adopt(held)
+        self._buffers.setdefault("weight_scale", None)  # It comes second, so a refused copy of the buffers leaves it.
         return self
 
     def _adopt(self, held: Held) -> None:
@@ -146,14 +147,15 @@ class SparseLinear(nn.Linear):
             self._parameters["weight"] = nn.Parameter(weight)
             self.register_buffer("mask", mask)
         else:
-            self._buffers.update(held, _packed=held["_packed"].as_subclass(PackedBytes))
+            self._buffers.update({**held, "_packed": held["_packed"].as_subclass(PackedBytes)})
             self._non_persistent_buffers_set.add("_packed")
 
     @torch.no_grad()
     def _overwrite(self, held: Held) -> None:
         """Writes in place, so that optimisers and captured CUDA graphs see it."""
         for name, tensor in held.items():
-            self._held()[name].copy_(tensor)
+            Tensor.copy_(self._held()[name], tensor)  # The method of PackedBytes would refuse.
+        refresh_parts(self)
 
     def _write(self, weight: Tensor) -> None:
         self._overwrite(self._storage.rewritten(self._held(), weight))
@@ -161,8 +163,12 @@ class SparseLinear(nn.Linear):
     def _held(self) -> Held:
         if not self._storage.options.trainable:
             if torch.compiler.is_compiling():
-                admit_packed_bytes()
+                admit_subclasses()
+            elif is_observed() and type(packed := self._buffers["_packed"]) is PackedBytes:
+                return {**self._buffers, "_packed": packed.as_subclass(Tensor)}  # Tracers take no subclass.
             return self._buffers
+        if "weight" not in self._parameters:
+            raise ArgumentError("a SparseLinear's weight cannot be parametrized or removed; its mask says what is kept")
         return {"weight": self._oriented(self._parameters["weight"]), "mask": self._oriented(self.mask)}
 
     def _anchor(self) -> Tensor:
@@ -203,8 +209,9 @@ class SparseLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ costs as much as the rest of a plain call, so the dictionary is read directly.
+        # DataParallel and torch.nn.utils.prune keep the bias elsewhere.
         parameters = self._parameters
-        return self._linear(input, parameters["bias"] if parameters else self.bias)  # DataParallel empties it.
+        return self._linear(input, parameters["bias"] if "bias" in parameters else self.bias)  # noqa: SIM401
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         storage = self._storage

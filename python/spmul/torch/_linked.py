@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from spmul._core.modules import untraced
 
 # These read a tensor's memory without going through an operator.
 _NEED_MEMORY = {"numpy", "tolist", "__array__", "__reduce_ex__", "__repr__"}
+_WRITES = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_VIEWS = ("__getitem__", "detach", "view", "t", "transpose", "narrow")
 
 
 class Link(Protocol):
@@ -64,7 +66,7 @@ class LinkedTensor(Tensor):
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 if args[1].shape != self.shape:
                     raise ArgumentError(f"the new data is {tuple(args[1].shape)}; expected {tuple(self.shape)}")
-                return self.copy_(args[1].detach())
+                return self._set_data(args[1].detach())
             sets_flag = name == "requires_grad_" or func == Tensor.requires_grad.__set__  # type: ignore[attr-defined]
             if sets_flag and all((*args[1:], *kwargs.values())):
                 raise GradientError("a packed weight gets no gradient; use sparsify(model, trainable=True)")
@@ -93,11 +95,17 @@ class LinkedTensor(Tensor):
             return tree_map_only(Tensor, lambda tensor: source._linked(tensor, whole[source._link]), result)
         return result
 
+    def _set_data(self, data: Tensor) -> None:
+        self.copy_(data)
+
+    def _link_of_views(self) -> Link:
+        return self._link
+
     def _linked(self, tensor: Tensor, whole: Tensor) -> Tensor:
         if not torch._C._is_alias_of(tensor, whole):  # type: ignore[attr-defined]
             return tensor
         with torch.inference_mode(self.is_inference()):
-            return type(self)(self._link, _within(whole, tensor))
+            return type(self)(self._link_of_views(), _within(whole, tensor))
 
 
 def _links_in(values: object) -> set[Link]:
@@ -113,15 +121,18 @@ class PackedBytes(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        if type(other) is not PackedBytes and other.dtype == torch.uint8:
-            return super().copy_(other, non_blocking)
         # The average of equal bytes is those bytes, but for float32's rounding. No other average is a weight.
         if not torch.allclose(self.float(), other.to(self.device).float(), rtol=0, atol=1e-4):
-            raise ArgumentError(
-                "packed weights that differ cannot be averaged or copied as buffers; "
-                "average trainable layers, or copy with load_state_dict"
-            )
+            self._refuse()
         return self
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ArgumentError(
+            "packed weights that differ cannot be averaged or copied as buffers; "
+            "average trainable layers, or copy with load_state_dict"
+        )
+
+    add_ = sub_ = __iadd__ = __isub__ = _refuse
 
     def detach(self) -> Tensor:
         return super().detach().as_subclass(PackedBytes)
@@ -139,11 +150,32 @@ class PackedBytes(Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
+class WeightCopy(Tensor):
+    """The weight under `torch.compile` and `torch.func`, where a write could not reach the layer."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        is_own = len(args) > 0 and isinstance(args[0], cls)
+        if is_own and (name in _WRITES or (name.endswith("_") and not name.endswith("__"))):
+            raise ArgumentError("a packed weight cannot be changed under torch.compile or torch.func")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        is_data = func == Tensor.data.__get__  # type: ignore[attr-defined]
+        if not torch.compiler.is_dynamo_compiling():
+            return result.as_subclass(cls) if is_own and (is_data or name in _VIEWS) else result
+        if is_data:  # Dynamo cannot make the subclass here, so a write through `.data` must run outside the graph.
+            torch._dynamo.graph_break()
+        return result
+
+
 @untraced
-def admit_packed_bytes() -> bool:
+def admit_subclasses() -> bool:
     """PyTorch 2.11 checks a compiled graph's first call in a mode that refuses every subclass but those in a list."""
     from torch._functorch._aot_autograd import runtime_wrappers
 
     if PackedBytes not in (known := vars(runtime_wrappers).get("HANDLED_TYPES", (PackedBytes,))):
-        vars(runtime_wrappers)["HANDLED_TYPES"] = (*known, PackedBytes)
+        vars(runtime_wrappers)["HANDLED_TYPES"] = (*known, PackedBytes, WeightCopy)
     return True

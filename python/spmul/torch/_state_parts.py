@@ -1,13 +1,14 @@
-"""A frozen layer's parts, as its state dict shows them. They are copies, which pass a write on to the layer."""
+"""A frozen layer's parts, as its state dict shows them. They are copies that are kept in step with the layer."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from spmul._core.arrays import library_named, type_of
 from spmul._core.errors import ArgumentError
@@ -17,6 +18,7 @@ from spmul.torch._linked import LinkedTensor
 from spmul.torch._storage import Stored
 
 _OVERWRITES = ("aten::copy_", "aten::_foreach_copy_", "c10d::broadcast_", "c10d::recv_")
+_AVERAGES = {"add", "sub", "__rsub__", "mul", "div", "lerp", "stack"}
 
 # Packing forgets where a kept zero stood. That matters while parts are overwritten one at a time, so a layer that is
 # half way has its parts here.
@@ -46,33 +48,81 @@ def parts_of(layer: Any) -> dict[str, Tensor]:
 class _PartLink:
     """nn.Linear's state dict shares its memory, and torch.distributed.checkpoint loads by writing there."""
 
-    layer: weakref.ref[Any]
+    layer: weakref.ref[Any] | None
     part: str
     tensor: Tensor
+    codes: list[Tensor]  # The layer's parts that are not floats. Values mean nothing without them.
 
     def read(self) -> Tensor:
         return self.tensor
 
     def write(self, whole: Tensor, operator: str) -> None:
-        if (layer := self.layer()) is None:
+        if self.layer is None or (layer := self.layer()) is None:
             return
         if operator not in _OVERWRITES:  # Two layers' values stand for different columns unless their masks agree.
+            refresh_parts(layer)
             raise ArgumentError(
                 f"a packed layer's '{self.part}' can be overwritten with copy_, but not changed by {operator}; "
                 "clone it first, or average trainable layers"
             )
         parts = {**parts_of(layer), self.part: whole.clone()}
-        layer._packed.copy_(_packed(layer, parts))
+        Tensor.copy_(layer._packed, _packed(layer, parts))
         _half_written.pop(layer, None)
         if not torch.equal(parts_of(layer)["bitmask"], parts["bitmask"].to(layer._packed.device)):
             _half_written[layer] = parts
+        refresh_parts(layer)
+
+
+class _Part(LinkedTensor):
+    """The terms of an average keep their part's codes, so that parts with different codes are never mixed."""
+
+    _link: _PartLink
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "copy_" and isinstance(args[1], cls) and args[1].is_floating_point() > args[0].is_floating_point():
+            args = (args[0], args[1].round(), *args[2:])  # An average of equal codes may fall just short of them.
+        if name not in _AVERAGES:
+            return super().__torch_function__(func, types, args, kwargs)
+        first, *others = (leaf._link for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        for other in others:
+            if not all(torch.equal(a, b.to(a.device)) for a, b in zip(first.codes, other.codes, strict=False)):
+                raise ArgumentError(
+                    f"the '{first.part}' of packed weights with different masks or levels cannot be mixed; "
+                    "average trainable layers, or the results of to_dense()"
+                )
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result if result.requires_grad else cls(_PartLink(None, first.part, result, first.codes), result)
+
+
+_links: weakref.WeakKeyDictionary[Any, weakref.WeakSet[_PartLink]] = weakref.WeakKeyDictionary()
 
 
 def linked_parts(layer: Any) -> dict[str, Tensor]:
     parts = parts_of(layer)
     if layer._packed.is_meta or isinstance(layer._packed, FakeTensor):
         return parts
-    return {part: LinkedTensor(_PartLink(weakref.ref(layer), part, tensor), tensor) for part, tensor in parts.items()}
+    codes = [tensor for tensor in parts.values() if not tensor.is_floating_point()]
+    links = [_PartLink(weakref.ref(layer), part, tensor, codes) for part, tensor in parts.items()]
+    _links.setdefault(layer, weakref.WeakSet()).update(links)
+    return {link.part: _Part(link, link.tensor) for link in links}
+
+
+def refresh_parts(layer: Any) -> None:
+    """Shows a new weight in the state dicts that are still in use."""
+    if links := list(_links.get(layer, ())):
+        parts = parts_of(layer)
+        for link in links:
+            with torch.inference_mode(link.tensor.is_inference()):
+                link.tensor.copy_(parts[link.part])
+
+
+def unlink_parts(layer: Any) -> None:
+    for link in _links.pop(layer, ()):
+        link.layer = None
 
 
 class PartAttribute:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from spmul._core.tracing import is_observed
 
@@ -13,6 +14,15 @@ def is_tracing() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._get_tracing_state() is not None
+    )
+
+
+def is_recording() -> bool:
+    """`is_tracing`, but for modes that only watch real tensors, such as a counter of FLOPs."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._get_tracing_state() is not None
+        or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
     )
 
 

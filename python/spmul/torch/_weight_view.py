@@ -1,5 +1,6 @@
 """What a layer gives to code that reads its `.weight`, unless that is simply its parameter."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from spmul._core.errors import ArgumentError, PatternError
 from spmul.torch import _tracing
-from spmul.torch._linked import LinkedTensor
+from spmul.torch._linked import LinkedTensor, WeightCopy
 
 _NO_MERGE = (
     "; an adapter's update is dense, so it cannot go into a 2:4 weight. Keep the adapter, merge it into a dense model, "
@@ -17,16 +18,38 @@ _NO_MERGE = (
 )
 
 
+class _Memory:
+    """What views of a weight share. As in nn.Linear, they keep the old values when the layer is given new data."""
+
+    old: Tensor | None = None
+
+
+_memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()  # By the layer's id.
+
+
+def unlink_views(layer: Any, old: Tensor | None = None) -> None:
+    if (memory := _memories.pop(id(layer), None)) is not None:
+        memory.old = layer.to_dense() if old is None else old
+
+
 class WeightLink(NamedTuple):
     layer: Any
     dtype: torch.dtype  # The layer may be cast or moved while a view lives.
     device: torch.device
+    memory: _Memory | None = None  # `.weight` itself has none, since it follows the layer.
+
+    def is_live(self) -> bool:
+        return self.memory is None or self.memory.old is None
 
     def read(self) -> Tensor:
-        dense: Tensor = self.layer.to_dense()
+        old = None if self.memory is None else self.memory.old
+        dense: Tensor = self.layer.to_dense() if old is None else old
         return dense.to(self.device, self.dtype)
 
     def write(self, whole: Tensor, operator: str) -> None:
+        if self.memory is not None and self.memory.old is not None:
+            self.memory.old = whole
+            return
         try:
             if whole.is_meta or not torch.equal(whole, self.read()):  # Quantizing the same values might change them.
                 self.layer._write(whole)
@@ -46,6 +69,18 @@ class WeightView(LinkedTensor):
         like = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
         return cls(WeightLink(layer, dtype, device), like.T if transposed else like, device)
 
+    def _link_of_views(self) -> WeightLink:
+        link = self._link
+        return link if link.memory else link._replace(memory=_memories.setdefault(id(link.layer), _Memory()))
+
+    def _set_data(self, data: Tensor) -> None:
+        layer = self._link.layer
+        is_own = isinstance(data, WeightView) and data._link.layer is layer and data._link.is_live()
+        old = None if is_own or self._link.memory or id(layer) not in _memories else layer.to_dense()
+        self.copy_(data)
+        if old is not None:
+            unlink_views(layer, old)
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -55,7 +90,7 @@ class WeightView(LinkedTensor):
             if isinstance(weight := named["weight"], cls) and not isinstance(named["input"], cls):
                 layer = weight._link.layer
                 whole = layer._storage.shape, (layer.in_features, 1), layer._storage.dtype
-                if (weight.shape, weight.stride(), weight.dtype) == whole:
+                if (weight.shape, weight.stride(), weight.dtype) == whole and weight._link.is_live():
                     return layer._linear(named["input"], named.get("bias"))
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -85,9 +120,10 @@ def get(layer: Any) -> Tensor:
     for_adapter = layer._is_transposed_for_adapter
     transposed = layer._is_transposed if for_adapter is None else for_adapter
     if parameter is None:
-        if _tracing.is_tracing() or _tracing.is_transformed():
-            dense: Tensor = layer.to_dense()
-            return dense.T if transposed else dense
+        if _tracing.is_recording() or _tracing.is_transformed():
+            dense: Tensor = layer.to_dense().T if transposed else layer.to_dense()
+            takes_subclass = torch.compiler.is_dynamo_compiling() or not _tracing.is_recording()
+            return dense.as_subclass(WeightCopy) if takes_subclass else dense
         return WeightView.of(layer, layer._storage.dtype, layer._packed.device, transposed=transposed)
     shown = parameter if transposed == layer._is_transposed else parameter.T
     if for_adapter is None or type(parameter) is not nn.Parameter or _tracing.is_tracing():

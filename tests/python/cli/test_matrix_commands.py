@@ -133,3 +133,8 @@ def test_the_drawing_of_a_pattern():
     assert summary.draw(A).splitlines() == ["+------+", "|@@  @@|", "|    @@|", "+------+"]
     lines = summary.draw(spmul.as_sparse(sp.eye_array(6400))).splitlines()[1:-1]
     assert [line[1:-1].index("@@") for line in lines] == list(range(0, 64, 2))
+
+
+def test_multiply_does_not_round_integers_of_mixed_signs(command):
+    status, _, errors = multiply_files(command, np.uint64([[2**53 + 1]]), np.int8([[1]]))
+    assert status == 1 and "add --dtype float64" in errors

@@ -43,6 +43,15 @@ for _ in range(5):
     user.join()
 """
 
+FORK_DURING_FIRST_IMPORT = """
+import torch
+x = torch.ones(512, requires_grad=True)
+(user := threading.Thread(target=lambda: a @ x)).start()
+user.join(0.002)
+assert succeeds_in_child(lambda: (a @ x == 256).all())
+user.join()
+"""
+
 PYTORCH_IN_CHILD = """
 import torch
 assert spmul.explain(d, w).endswith("2 threads")
@@ -69,8 +78,9 @@ def test_a_process_ends_cleanly_while_daemon_threads_multiply(calls):
     assert run(DAEMONS.format(calls=calls)) == (0, "")
 
 
-def test_a_child_forked_during_a_matrixs_first_use_multiplies():
-    assert run(FORK_DURING_FIRST_USE) == (0, "")
+@pytest.mark.parametrize("program", [FORK_DURING_FIRST_USE, FORK_DURING_FIRST_IMPORT], ids=["matrix", "module"])
+def test_a_child_forked_during_a_first_use_multiplies(program):
+    assert run(program) == (0, "")
 
 
 def test_pytorch_runs_on_threads_in_a_child_forked_after_a_product():

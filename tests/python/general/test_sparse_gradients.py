@@ -72,6 +72,7 @@ def test_a_sparse_tensor_that_wants_a_gradient_is_refused(draw):
         lambda: spmul.matmul(constant, x, beta=1, c=tensor),
         lambda: constant @ tensor,
         lambda: a.T @ x,
+        lambda: copy.deepcopy(a) @ x,
     ]
     for call in calls:
         with pytest.raises(spmul.GradientError, match="sparse tensor that requires a gradient"):
@@ -84,8 +85,12 @@ def test_a_tangent_is_never_dropped_in_silence(draw):
     a = spmul.as_sparse(draw(3, 3))
     with pytest.raises(spmul.GradientError, match="sparse out"):
         dual_numbers(lambda x: spmul.matmul(a, x, out=copy.copy(a)), [draw(3, 3)])
-    with pytest.raises(spmul.DTypeError, match="plain number"):
+    with pytest.raises(spmul.GradientError, match="derivative"):
         dual_numbers(lambda alpha: spmul.matmul(a, draw(3), alpha=alpha), [draw()])
+    with pytest.raises(spmul.GradientError, match="derivative"):
+        dual_numbers(lambda m: spmul.as_sparse(m) @ draw(3), [draw(3, 3)])
+    with pytest.raises(spmul.GradientError, match="derivative"):
+        torch.func.grad(lambda m: (spmul.as_sparse(m) @ draw(3)).sum())(draw(3, 3))
 
 
 def test_the_gradient_is_of_the_entries_that_were_multiplied(draw):

@@ -195,6 +195,7 @@ def pack_in_tar(file):
 def pack_in_zip(file):
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("m.mtx", CLEAN)
+        archive.writestr("labels.npy", written_by(lambda labels: np.save(labels, [1, 2])))
 
 
 def harwell_boeing():

@@ -243,3 +243,13 @@ def test_infinity_and_nan_spread_through_a_nonzero_weight(machine):
 def test_a_type_has_any_librarys_spelling(spelling):
     w = NUMPY.pack([[1, 0, 0, 0]], np.float16)
     assert spmul.linear(np.ones(4, np.float16), w, out_dtype=spelling).dtype == np.float32
+
+
+def test_an_int8_product_whose_sums_might_not_fit_is_refused():
+    def product(cols):
+        x = np.full((1, cols), -128, np.int8)
+        return spmul.linear(x, spmul.compress(spmul.prune(x)), out_dtype=np.int32)
+
+    assert product(262_140) == 131_070 * 128 * 128
+    with pytest.raises(spmul.Error, match="could overflow int32"):
+        product(262_144)

@@ -93,7 +93,7 @@ class Library(abc.ABC):
         converted[...] = array
         return converted
 
-    def require_untraced(self) -> None:  # noqa: B027
+    def require_untraced(self, array: Array) -> None:  # noqa: B027
         """Refuses a call that is no operator while a tracer runs, since its graph would leave the call out."""
 
     def detached(self, array: Array) -> Array:

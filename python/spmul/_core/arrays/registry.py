@@ -9,20 +9,18 @@ from spmul._core.arrays.numpy_library import LIBRARY as NUMPY
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, choose
 from spmul._core.extras import require
 from spmul._core.machine import gpu_info
-from spmul._core.modules import imported
+from spmul._core.modules import imported, load
 from spmul._core.tracing import is_tensor
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray"}
 
-
-# NumPy's is loaded from the start, so that no fork can come in the middle of its import.
 _loaded: dict[str, Library] = {"numpy": NUMPY}
 
 
 def _load(framework: str) -> Library:
     if framework not in _loaded:
         require(framework, f"framework={framework!r}")
-        _loaded[framework] = importlib.import_module(f"spmul._core.arrays.{framework}_library").LIBRARY
+        _loaded[framework] = require(f"spmul._core.arrays.{framework}_library", framework).LIBRARY
     return _loaded[framework]
 
 
@@ -33,7 +31,8 @@ def library_named(framework: str) -> Library:
 
 def find_library(array: object) -> Library | None:
     if is_tensor(array):
-        from spmul._core.arrays.torch_library import LIBRARY  # torch.compile can trace this import, but not importlib.
+        load("spmul._core.arrays.torch_library")
+        from spmul._core.arrays.torch_library import LIBRARY
 
         return LIBRARY
     for framework, class_name in _ARRAY_CLASSES.items():

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.dlpack import from_dlpack
 
@@ -14,7 +15,7 @@ from spmul._core.arrays.library import Array, Description, Gpu, Library, Result
 from spmul._core.arrays.types import Type, type_of
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError, OutOfMemoryError
 from spmul._core.modules import imported
-from spmul._core.tracing import is_legacy_batch, is_observed
+from spmul._core.tracing import is_legacy_batch, is_observed, needs_gradient
 
 _DTYPES: dict[int, torch.dtype] = {element: getattr(torch, element.name) for element in Type}
 TYPES = {dtype: Type(element) for element, dtype in _DTYPES.items()}
@@ -51,6 +52,13 @@ def _is_recording() -> bool:
     """Whether `jit.trace` or `make_fx` is at work. The latter is behind `torch.export` and `linearize`."""
     tracer = imported("torch.fx.experimental.proxy_tensor")
     return bool(torch._C._is_tracing() or (tracer is not None and tracer.get_proxy_mode() is not None))
+
+
+def _is_differentiated(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func.grad` or the forward mode follows the tensor. They take a missing derivative for zero."""
+    if torch._C._functorch.is_gradtrackingtensor(tensor) and needs_gradient(tensor):
+        return True
+    return tensor.layout == torch.strided and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def as_tensor(array: Array) -> torch.Tensor:
@@ -155,15 +163,19 @@ class TorchLibrary(Library):
     def cast(self, array: Array, element: Type) -> Array:
         return array.to(_DTYPES[element])
 
-    def require_untraced(self) -> None:
-        if is_observed() and _is_recording():
+    def require_untraced(self, array: Array) -> None:
+        if not is_observed():
+            return
+        if _is_recording():
             raise GradientError(
                 "PyTorch is tracing, and cannot record how this call reads its tensor; "
                 "call prune, compress, quantize and as_sparse before the trace"
             )
+        if not torch.compiler.is_dynamo_compiling() and _is_differentiated(array):
+            raise GradientError("a derivative is being taken by this tensor, which this call cannot give; detach it")
 
     def detached(self, array: Array) -> Array:
-        self.require_untraced()
+        self.require_untraced(array)
         return array.detach() if array.requires_grad else array
 
     def constant(self, compute: Callable[[], Result]) -> Result:

@@ -18,9 +18,7 @@ from spmul._io.paths import accessing
 
 def _formats(purpose: str) -> Any:
     require("scipy.io", purpose)
-    from spmul._io.matrices import formats
-
-    return formats
+    return require("spmul._io.matrices.formats", purpose)
 
 
 def read_matrix(path: str | os.PathLike[str]) -> Any:

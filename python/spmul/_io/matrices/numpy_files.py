@@ -53,7 +53,7 @@ def read_npz(file: IO[bytes]) -> Any:
         for member in filter(lambda member: member.filename.endswith(".npy"), archive.zip.infolist()):
             with archive.zip.open(member) as array:
                 types[member.filename.removesuffix(".npy")] = _checked_type(array, member.file_size, member.filename)
-        if not types:
+        if not types or (len(types) == 1 and len(archive.files) > 1):
             names = ", ".join(archive.files[:4]) or "nothing"
             raise FormatError(f"this is a zip archive of {names}, not an .npz; unzip it, and give one matrix file")
         if len(types) == 1:
