@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
+from vllm.model_executor.layers.linear import LinearMethodBase
 
 from spmul._core.errors import FormatError
 from spmul._io.model_folder import BITMASK, SCALE, WEIGHT, Form
@@ -65,12 +65,7 @@ class SparseLinearMethod(LinearMethodBase):
             stored = zip(self.spans, self.staging.finish(layer), strict=True)
             made = [self._loaded(layer, span, tensors) for span, tensors in stored]
         self.storages = [each._storage if isinstance(each, SparseLinear) else None for each in made]
-        self.fuses = (
-            tokens.can_fuse(device)
-            and {"none": False, "all": True, "norm": not isinstance(layer, RowParallelLinear)}[
-                __import__("os").environ.get("FUSE", "norm")
-            ]
-        )
+        self.fuses = tokens.can_fuse(device)
         for name in (WEIGHT, BITMASK, SCALE):
             layer._parameters.pop(name, None)
         for index, each in enumerate(made):

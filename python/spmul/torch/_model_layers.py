@@ -72,9 +72,7 @@ class Layers:
             with suppress(ImportError):
                 importlib.import_module("spmul.models")
         old = self[name]
-        new._parameters["bias"] = old._parameters.get(
-            "bias"
-        )  # It may be tied, or known to an optimiser.
+        new._parameters["bias"] = old._parameters.get("bias")  # It may be tied, or known to an optimiser.
         for attribute, value in vars(old).items():
             if "hook" in attribute or not hasattr(new, attribute):
                 vars(new)[attribute] = value

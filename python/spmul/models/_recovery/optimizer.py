@@ -32,7 +32,7 @@ _NEWTON_SCHULZ_STEPS = 5
 # Biases, and the gains of some norms, start near zero and must still move.
 _SMALLEST_VECTOR_UNIT = 0.1
 # A rare word's row gets few gradients, and Adam would follow each as far as a steady one.
-_TABLE_STEP = 0.2
+_TABLE_STEP = 0.7
 _TINY = 1e-30
 
 

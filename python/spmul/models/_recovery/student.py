@@ -21,7 +21,6 @@ from spmul.models._source import is_language_model
 from spmul.torch import SparseLinear
 from spmul.torch._model_layers import Layers
 
-_TABLES = 1
 _CPU = torch.device("cpu")
 
 
@@ -59,7 +58,7 @@ class Student:
                 self.forms[name] = Form(types.get(name, self._dtype))
                 parameter.requires_grad_()
         # An encoder's output is near a sum over its words, so each word's row can make up for its own error.
-        if not is_language_model(self.model) and (table := _own_embedding(self.model)) and _TABLES:
+        if not is_language_model(self.model) and (table := _own_embedding(self.model)):
             self.forms[table] = Form(types.get(table, self._dtype), is_table=True)
             self.model.get_parameter(table).requires_grad_()
 
