@@ -1,9 +1,12 @@
 #include "cpu/parallel.hpp"
 
+#include <atomic>
+
+#include "cpu/team_account.hpp"
+
 #ifdef _OPENMP
 #include <omp.h>
 
-#include <atomic>
 #include <cfenv>
 #include <exception>
 
@@ -76,6 +79,25 @@ void parallel_for(std::int64_t tasks, TaskBody body) {
   }
 #endif
   for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
+}
+
+void parallel_for_short(std::int64_t tasks, TaskBody body) {
+  using Clock = TeamAccount::Clock;
+  thread_local TeamAccount account;  // OpenMP gives each calling thread a team of its own.
+  const Clock::time_point start = Clock::now();
+  if (account.is_resting(start)) {
+    for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  // The quickest task is one that was not interrupted.
+  std::atomic<Clock::duration> quickest = Clock::duration::max();
+  parallel_for(tasks, [&](std::int64_t task, int thread) {
+    const Clock::time_point began = Clock::now();
+    body(task, thread);
+    const Clock::duration taken = Clock::now() - began;
+    if (taken < quickest.load(std::memory_order_relaxed)) quickest.store(taken, std::memory_order_relaxed);
+  });
+  if (tasks > 0) account.record(start, Clock::now(), tasks * quickest.load());
 }
 
 }  // namespace spmul::cpu

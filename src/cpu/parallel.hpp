@@ -30,4 +30,8 @@ int thread_count();
 /// forked child. Results must not depend on which thread ran a task.
 void parallel_for(std::int64_t tasks, TaskBody body);
 
+/// The same for a job of equal tasks that takes at most a few milliseconds. It stays on the caller's thread while
+/// other programs keep the team's cores busy.
+void parallel_for_short(std::int64_t tasks, TaskBody body);
+
 }  // namespace spmul::cpu

@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/team_account.hpp"
 #include "cpu/threads.hpp"
 
 namespace spmul::test {
@@ -106,6 +107,34 @@ TEST(Fork, AnotherLibraryInTheChildSurvivesOurPool) {
   EXPECT_TRUE(succeeds_in_child(another_librarys_team_has_three));
 }
 #endif
+
+TEST(TeamAccount, RestsTheTeamOnlyWhenItsLossesPassItsSavings) {
+  using std::chrono::microseconds, std::chrono::milliseconds;
+  cpu::TeamAccount account;
+  cpu::TeamAccount::Clock::time_point now(milliseconds(1));
+  const auto rests_after = [&](microseconds taken) {
+    account.record(now, now + taken, microseconds(200));
+    return account.is_resting(now += taken);
+  };
+  EXPECT_FALSE(rests_after(microseconds(400)));
+  for (int job = 0; job < 100; ++job) EXPECT_FALSE(rests_after(microseconds(100)));
+  EXPECT_FALSE(rests_after(milliseconds(6)));
+  EXPECT_TRUE(rests_after(milliseconds(6)));
+  EXPECT_TRUE(account.is_resting(now + milliseconds(10)));
+  EXPECT_FALSE(account.is_resting(now + milliseconds(200)));
+}
+
+TEST(TeamAccount, AShortJobRunsEachTaskOnceAfterAStall) {
+  const Threads threads(2);
+  for (const int stall : {40, 0}) {
+    std::array<std::atomic<int>, 8> runs{};
+    cpu::parallel_for_short(std::ssize(runs), [&](std::int64_t task, int) {
+      if (task == 0) std::this_thread::sleep_for(std::chrono::milliseconds(stall));
+      ++runs[task];
+    });
+    for (const auto& count : runs) EXPECT_EQ(count, 1);
+  }
+}
 
 }  // namespace
 }  // namespace spmul::test
