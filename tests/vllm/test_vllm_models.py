@@ -156,7 +156,8 @@ def test_asking_for_spmul_with_a_dense_folder_says_what_to_do(ranks, tmp_path):
 def cache_key(folder, release):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spmul, "__version__", release)
-        return vllm_ranks.engine_config(folder).model_config.compute_hash()
+        config = vllm_ranks.engine_config(folder).model_config
+        return config.compute_hash() if hasattr(config, "compute_hash") else repr(config.compile_factors())
 
 
 def test_the_compile_cache_tells_forms_and_releases_apart(ranks, tmp_path):
