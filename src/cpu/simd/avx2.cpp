@@ -46,6 +46,12 @@ inline Floats load_bf16(const void* source) {
 inline Words gather_words(const std::uint32_t* source, const std::uint32_t* /*indices*/) { return Words{} + *source; }
 
 inline Floats shuffle_floats(Floats quads, Words picks) { return _mm256_permutevar_ps(quads, raw(picks)); }
+inline Floats repeat_quad(const float* quad) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(quad)); }
+
+inline Floats signed_nibbles(Words bits, int shift) {
+  return __builtin_convertvector(reinterpret_cast<Ints>(bits << (28 - shift)) >> 28, Floats);
+}
+
 inline Words interleave_low(Words a, Words b) { return words(_mm256_unpacklo_epi32(raw(a), raw(b))); }
 inline Words interleave_high(Words a, Words b) { return words(_mm256_unpackhi_epi32(raw(a), raw(b))); }
 inline Words interleave_low_pairs(Words a, Words b) { return words(_mm256_unpacklo_epi64(raw(a), raw(b))); }
@@ -57,12 +63,13 @@ inline Words odd_quads(Words a, Words b) { return words(_mm256_permute2x128_si25
 
 #include "cpu/simd/groups.hpp"
 #include "cpu/simd/narrow.hpp"
+#include "cpu/simd/narrow_levels.hpp"
 #include "cpu/simd/quantized.hpp"
 #include "cpu/simd/wide.hpp"
 
 namespace spmul::cpu::avx2 {
 
-constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels, level_kernels};
+constinit const Kernels kernels{narrow_kernel, narrow_levels_kernel, wide_kernel, group_kernels, level_kernels};
 
 }  // namespace spmul::cpu::avx2
 

@@ -38,6 +38,13 @@ inline Words gather_words(const std::uint32_t* source, const std::uint32_t* indi
 }
 
 inline Floats shuffle_floats(Floats quads, Words picks) { return _mm512_permutevar_ps(quads, raw(picks)); }
+inline Floats repeat_quad(const float* quad) { return _mm512_broadcast_f32x4(_mm_loadu_ps(quad)); }
+
+/// The shuffle reads only the low four bits of its indices.
+inline Floats signed_nibbles(Words bits, int shift) {
+  return _mm512_permutexvar_ps(raw(bits >> shift), Floats{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1});
+}
+
 inline Words interleave_low(Words a, Words b) { return words(_mm512_unpacklo_epi32(raw(a), raw(b))); }
 inline Words interleave_high(Words a, Words b) { return words(_mm512_unpackhi_epi32(raw(a), raw(b))); }
 inline Words interleave_low_pairs(Words a, Words b) { return words(_mm512_unpacklo_epi64(raw(a), raw(b))); }
@@ -45,16 +52,23 @@ inline Words interleave_high_pairs(Words a, Words b) { return words(_mm512_unpac
 inline Words even_quads(Words a, Words b) { return words(_mm512_shuffle_i32x4(raw(a), raw(b), 0x88)); }
 inline Words odd_quads(Words a, Words b) { return words(_mm512_shuffle_i32x4(raw(a), raw(b), 0xDD)); }
 
+/// Subnormals count as zeros, going in and coming out. The extensions' instructions are assembly so that the compiler
+/// is never told of them, and cannot use them elsewhere.
+inline Floats dot_bf16(Floats sum, Words x, Words values) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(values));
+  return sum;
+}
+
 }  // namespace spmul::cpu::avx512
 
 #include "cpu/simd/groups.hpp"
 #include "cpu/simd/narrow.hpp"
+#include "cpu/simd/narrow_levels.hpp"
+#include "cpu/simd/narrow_tables.hpp"
 #include "cpu/simd/quantized.hpp"
 #include "cpu/simd/wide.hpp"
 
 namespace spmul::cpu::avx512 {
-
-// The dot products are assembly so that the compiler is never told of their extensions, and cannot use them elsewhere.
 
 /// Looks up each lane's low nibble in the table of first * low position + second * high position + base.
 inline Words look_up(Words bits, std::uint32_t first, std::uint32_t second, std::uint32_t base) {
@@ -85,11 +99,7 @@ struct Bf16Dot {
 
   static Words pick_from_8_bytes(Words bits) { return look_up(bits, 0x00000202, 0x02020000, 0x01000100); }
 
-  /// Subnormals count as zeros, going in and coming out.
-  static Floats dot(Floats sum, Words x, Words values) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(values));
-    return sum;
-  }
+  static Floats dot(Floats sum, Words x, Words values) { return dot_bf16(sum, x, values); }
 };
 
 /// A lane is two groups. The instruction takes one operand unsigned, so x is staged as x + 128.
@@ -108,8 +118,10 @@ struct Int8Dot {
   }
 };
 
-constinit const Kernels kernels{narrow_kernel, wide_kernel, group_kernels, level_kernels};
+constinit const Kernels kernels{narrow_kernel, narrow_levels_kernel, wide_kernel, group_kernels, level_kernels};
 constinit const TileKernel bf16_dot_kernel = narrow_kernel_of<Bf16, DotMethod<Bf16Dot>>("narrow in bf16 dot products");
+constinit const TileKernel table_kernel{"narrow from tables, in bf16 dot products", narrow_tables::multiply,
+                                        narrow_tables::most_tokens};
 constinit const TileKernel int8_dot_kernel =
     narrow_kernel_of<std::int8_t, DotMethod<Int8Dot>>("narrow in int8 dot products");
 

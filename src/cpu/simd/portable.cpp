@@ -43,6 +43,6 @@ inline Words odd_quads(Words /*a*/, Words b) { return b; }
 
 namespace spmul::cpu::portable {
 
-constinit const Kernels kernels{nullptr, wide_kernel, group_kernels, level_kernels};
+constinit const Kernels kernels{nullptr, nullptr, wide_kernel, group_kernels, level_kernels};
 
 }  // namespace spmul::cpu::portable

@@ -10,7 +10,10 @@
 //   interleave_low, interleave_high           the words of two vectors' low or high 8 bytes, in every 16
 //   interleave_low_pairs, ..._high_pairs      the same, two words at a time
 //   even_quads, odd_quads                     every other 16 bytes of two vectors
-//   shuffle_floats                            within every 16 bytes, by each lane's low two bits; for narrow.hpp alone
+//   shuffle_floats                            within every 16 bytes, by each lane's low two bits
+//   repeat_quad                               four floats from memory, in every 16 bytes
+//   signed_nibbles(bits, shift)               each lane's four bits from `shift`, as a float from -8 to 7
+// The last three serve the narrow kernels alone.
 #pragma once
 
 #include <algorithm>

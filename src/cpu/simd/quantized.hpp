@@ -62,7 +62,8 @@ struct Levels {
           T* row = values + (row_of(pair) + below * Window::pair_distance) * stride;
           for (int i = 2 * group; i < 2 * group + 16; i += lanes) {
             const auto on_top = reinterpret_cast<Ints>(load_extended(ordered[pair] + i) << (32 - Bits - below * Bits));
-            store_floats(row + i, __builtin_convertvector(on_top >> (32 - Bits), Floats) * scale);
+            const Floats level = __builtin_convertvector(on_top >> (32 - Bits), Floats);
+            store_floats(row + i, level == 0 ? Floats{} : level * scale);
           }
         }
       }

@@ -43,9 +43,11 @@ struct LevelKernels {
                  std::ptrdiff_t stride);
 };
 
-/// Both multiplies work in fp32 vectors, which serve every type.
+/// The multiplies work in fp32 vectors, which serve every type.
 struct Kernels {
-  TileKernel (*narrow)(Type type);  ///< Null where the processor cannot shuffle by a vector of indices.
+  /// These two are null where the processor cannot shuffle by a vector of indices.
+  TileKernel (*narrow)(Type type);
+  TileKernel (*narrow_levels)(const Quantized& weight);
   TileKernel (*wide)(Type type);
   GroupKernels (*groups)(Type type, Pattern pattern);
   LevelKernels (*levels)(Type type);
@@ -63,6 +65,7 @@ extern const Kernels kernels;
 namespace avx512 {
 extern const Kernels kernels;
 extern const TileKernel bf16_dot_kernel;  ///< Needs AVX512-BF16.
+extern const TileKernel table_kernel;     ///< The same.
 extern const TileKernel int8_dot_kernel;  ///< Needs AVX512-VNNI.
 }  // namespace avx512
 #endif

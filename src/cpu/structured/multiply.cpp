@@ -9,12 +9,14 @@
 namespace spmul::cpu {
 namespace {
 
-/// Whether one thread would finish in about the time that others take to wake.
-bool is_small(const Product& product) {
-  // Work is counted in multiply-adds. Unpacking a weight is worth about 2 of them, and finishing an output 64.
+/// One thread does the first in about the time that others take to wake, and the second in a few milliseconds.
+constexpr double small_work = 5e5, short_work = 1e8;
+
+/// In multiply-adds. Unpacking a weight is worth about 2 of them, and finishing an output 64.
+double work_of(const Product& product) {
   const auto real = [](std::int64_t size) { return static_cast<double>(size); };
   const double a_feature = real(product.weight.cols) * (real(product.tokens()) + 2) + 64 * real(product.tokens());
-  return real(product.batches()) * real(product.features()) * a_feature < 5e5;
+  return real(product.batches()) * real(product.features()) * a_feature;
 }
 
 /// Whether a type's dot product does more in a cycle than fp32 multiply-adds do. Intel's for bf16 does not.
@@ -34,7 +36,7 @@ class Tiling {
       : tokens_(product.tokens()),
         features_(product.features()),
         batches_(product.batches()),
-        threads_(is_small(product) ? 1 : thread_count()),
+        threads_(work_of(product) < small_work ? 1 : thread_count()),
         down_(ceil_div(tokens_, kernel.most_tokens)),
         tile_tokens_(round_up(ceil_div(tokens_, down_), kernel.token_multiple)),
         windows_(ceil_div(features_, Window::rows)),
@@ -87,14 +89,20 @@ TileKernel choose_kernel(const Product& product) {
   const TileKernel wide = kernels.wide(type);
   // The wide kernel pays for unpacking each value and for its empty lanes, and needs two vectors of tokens to win.
   const bool has_few_tokens = product.tokens() <= wide.token_multiple * 3 / 2;
-  if (const TileKernel* dot = dot_kernel(type); dot != nullptr && (has_few_tokens || outruns_floats(type))) return *dot;
+  const bool wants_dots = has_few_tokens || outruns_floats(type);
+  const OwnKernels own = visit_format(product.weight, [](const auto& format) { return own_kernels(format); });
+  if (wants_dots && own.in_dots) return *own.in_dots;
+  // Unpacking levels into a window costs as much as twenty tokens do, so a kernel that does without it wins for longer.
+  if (own.in_floats && product.tokens() <= wide.token_multiple * 3) return *own.in_floats;
+  if (const TileKernel* dot = dot_kernel(type); dot != nullptr && wants_dots) return *dot;
   return has_few_tokens && kernels.narrow != nullptr ? kernels.narrow(type) : wide;
 }
 
 void multiply(const Product& product, const TileKernel& kernel) {
   const Tiling tiles(product, kernel);
   if (tiles.threads() > 1) {
-    parallel_for(tiles.count(), [&](std::int64_t index, int) { kernel.run(product, tiles[index]); });
+    const auto share = work_of(product) < short_work ? parallel_for_short : parallel_for;
+    share(tiles.count(), [&](std::int64_t index, int) { kernel.run(product, tiles[index]); });
   } else {
     for (std::int64_t index = 0; index < tiles.count(); ++index) kernel.run(product, tiles[index]);
   }

@@ -14,7 +14,7 @@ namespace spmul::cpu {
 /// its own, where 1:2 is a case of 2:4. A word has two bits for each of 8 kept values of a row, and then those of the
 /// row 8 below. Such rows are a pair.
 ///
-/// A format that does not store plain values unpacks them into the window too. So no kernel knows the format.
+/// A format that does not store plain values unpacks them into the window too. So its kernels serve every format.
 class Window {
  public:
   static constexpr int rows = 32, most_cols = 4096, col_multiple = 64;

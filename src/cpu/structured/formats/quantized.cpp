@@ -180,6 +180,17 @@ bool fit_four_bits(const View& levels) {
   return fit;
 }
 
+OwnKernels own_kernels(const Quantized& weight) {
+  OwnKernels own;
+  if (const auto narrow = kernels_of(instruction_set()).narrow_levels) own.in_floats = narrow(weight);
+#if SPMUL_X86
+  if (dot_kernel(weight.type) != nullptr && weight.bits == 4 && weight.layout().scales == 1) {
+    own.in_dots = avx512::table_kernel;
+  }
+#endif
+  return own;
+}
+
 void Window::load(const Quantized& weight, int feature, std::int64_t col) {
   constexpr int block_words = col_multiple / 2 / word_values;
   here_ = next_ = {reinterpret_cast<const std::byte*>(unpacked_), nullptr, std::min(rows, tile_.features - feature)};
