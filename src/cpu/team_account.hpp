@@ -26,7 +26,7 @@ class TeamAccount {
  private:
   // Savings cover a rare stall, and waking a sleeping team must not count as one.
   static constexpr std::chrono::milliseconds most_saved{20}, least_lost{1}, longest_rest{200};
-  // So trying the team again wastes at most one part in this many.
+  // A rest is longer than the loss before it, so that trying the team again wastes little.
   static constexpr int rest_for_each_lost = 16;
 
   Clock::duration balance_{};

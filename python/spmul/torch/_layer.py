@@ -276,7 +276,10 @@ class SparseLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseLinear":
         old, anchor = self._storage, self._anchor()
-        storage = storage_for(old.options, old.shape, fn(anchor.new_empty(0, dtype=old.dtype)).dtype, old.values)
+        probe = fn(anchor.new_empty(0, dtype=old.dtype))
+        storage = storage_for(old.options, old.shape, probe.dtype, old.values)
+        if (probe.dtype, probe.device) != (old.dtype, anchor.device):
+            _weight_view.unlink(self)
         own: Held = {
             name: self._buffers[name] for name in ("_packed", "weight_scale") if self._buffers.get(name) is not None
         }

@@ -12,7 +12,7 @@ from spmul._core.errors import ArgumentError, GradientError
 from spmul._core.modules import untraced
 
 # These read a tensor's memory without going through an operator.
-_NEED_MEMORY = {"numpy", "tolist", "__array__", "__reduce_ex__", "__repr__"}
+_NEED_MEMORY = {"numpy", "tolist", "__array__", "__reduce_ex__", "__repr__", "__format__"}
 _WRITES = ("__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 _VIEWS = ("__getitem__", "detach", "view", "t", "transpose", "narrow")
 

@@ -13,9 +13,9 @@ from spmul._core.errors import ArgumentError, DTypeError, Error
 from spmul._structured import formats
 from spmul._structured.formats import two_four
 from spmul._structured.weight import from_parts
-from spmul.torch._state_parts import linked_parts, unlink_parts
+from spmul.torch._state_parts import linked_parts
 from spmul.torch._storage import Held, Storage, Stored, storage_for
-from spmul.torch._weight_view import unlink_views
+from spmul.torch._weight_view import unlink
 
 KEYS = {"weight", "mask", "weight_scale", *(part for kind in formats.FORMATS for part in kind.PARTS)}
 
@@ -110,8 +110,7 @@ def load(
         missing_keys.append(prefix + ("weight" if layer.trainable else layer._storage.options.format.PARTS[0]))
     elif len(error_msgs) == errors:
         if assign:
-            unlink_parts(layer)
-            unlink_views(layer)
+            unlink(layer)
         layer._storage = storage
         if layer.trainable:
             _load_some(

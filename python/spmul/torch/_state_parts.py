@@ -1,7 +1,8 @@
 """A frozen layer's parts, as its state dict shows them. They are copies that are kept in step with the layer."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from spmul.torch._linked import LinkedTensor
 from spmul.torch._storage import Stored
 
 _OVERWRITES = ("aten::copy_", "aten::_foreach_copy_", "c10d::broadcast_", "c10d::recv_")
-_AVERAGES = {"add", "sub", "__rsub__", "mul", "div", "lerp", "stack"}
+_AVERAGES = {"add", "sub", "mul", "div", "lerp", "stack", "float", "double"}
 
 # Packing forgets where a kept zero stood. That matters while parts are overwritten one at a time, so a layer that is
 # half way has its parts here.
@@ -51,7 +52,7 @@ class _PartLink:
     layer: weakref.ref[Any] | None
     part: str
     tensor: Tensor
-    codes: list[Tensor]  # The layer's parts that are not floats. Values mean nothing without them.
+    integer_parts: list[Tensor]  # The bitmask above all. Values mean nothing without them.
 
     def read(self) -> Tensor:
         return self.tensor
@@ -73,29 +74,56 @@ class _PartLink:
         refresh_parts(layer)
 
 
-class _Part(LinkedTensor):
-    """The terms of an average keep their part's codes, so that parts with different codes are never mixed."""
+def _term_of(name: str, operands: object, compute: Callable[[], Any]) -> Any:
+    """Refuses to mix values that stand for different columns, and marks the result for the next step."""
+    first, *others = (leaf._integer_parts for leaf in tree_leaves(operands) if isinstance(leaf, (_Part, _Term)))
+    if not all(torch.equal(a, b.to(a.device)) for other in others for a, b in zip(first, other, strict=False)):
+        raise ArgumentError(
+            f"{name} cannot mix the parts of packed weights with different masks or levels; "
+            "average trainable layers, or the results of to_dense()"
+        )
+    result = compute()
+    if type(result) is Tensor and not name.endswith("_") and not result.requires_grad:
+        result = result.as_subclass(_Term)
+        result._integer_parts = first
+    return result
 
+
+class _Part(LinkedTensor):
     _link: _PartLink
+
+    @property
+    def _integer_parts(self) -> list[Tensor]:
+        return self._link.integer_parts
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name == "copy_" and isinstance(args[1], cls) and args[1].is_floating_point() > args[0].is_floating_point():
-            args = (args[0], args[1].round(), *args[2:])  # An average of equal codes may fall just short of them.
-        if name not in _AVERAGES:
-            return super().__torch_function__(func, types, args, kwargs)
-        first, *others = (leaf._link for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        for other in others:
-            if not all(torch.equal(a, b.to(a.device)) for a, b in zip(first.codes, other.codes, strict=False)):
-                raise ArgumentError(
-                    f"the '{first.part}' of packed weights with different masks or levels cannot be mixed; "
-                    "average trainable layers, or the results of to_dense()"
-                )
-        result = super().__torch_function__(func, types, args, kwargs)
-        return result if result.requires_grad else cls(_PartLink(None, first.part, result, first.codes), result)
+        name, run = getattr(func, "__name__", ""), super().__torch_function__
+        if name == "copy_" and len(args) > 1 and isinstance(args[1], _Term) and not args[0].is_floating_point():
+            args = (args[0], args[1].round(), *args[2:])  # An average of equal integers may fall just short of them.
+        if name.removesuffix("_") in _AVERAGES:
+            return _term_of(name, (args, kwargs), lambda: run(func, types, args, kwargs))
+        return run(func, types, args, kwargs)
+
+
+class _Term(Tensor):
+    """A step of an average of parts. It is a plain tensor to every other operation."""
+
+    _integer_parts: list[Tensor]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in ("__reduce_ex__", "__deepcopy__"):
+                return func(args[0].as_subclass(Tensor), *args[1:])
+            if name == "detach" or name.removesuffix("_") in _AVERAGES:  # nn.Parameter needs detach to keep the class.
+                return _term_of(name, (args, kwargs), lambda: func(*args, **kwargs))
+            return func(*args, **kwargs)
 
 
 _links: weakref.WeakKeyDictionary[Any, weakref.WeakSet[_PartLink]] = weakref.WeakKeyDictionary()
@@ -105,8 +133,8 @@ def linked_parts(layer: Any) -> dict[str, Tensor]:
     parts = parts_of(layer)
     if layer._packed.is_meta or isinstance(layer._packed, FakeTensor):
         return parts
-    codes = [tensor for tensor in parts.values() if not tensor.is_floating_point()]
-    links = [_PartLink(weakref.ref(layer), part, tensor, codes) for part, tensor in parts.items()]
+    integers = [tensor for tensor in parts.values() if not tensor.is_floating_point()]
+    links = [_PartLink(weakref.ref(layer), part, tensor, integers) for part, tensor in parts.items()]
     _links.setdefault(layer, weakref.WeakSet()).update(links)
     return {link.part: _Part(link, link.tensor) for link in links}
 
@@ -120,8 +148,16 @@ def refresh_parts(layer: Any) -> None:
                 link.tensor.copy_(parts[link.part])
 
 
-def unlink_parts(layer: Any) -> None:
-    for link in _links.pop(layer, ()):
+@contextlib.contextmanager
+def parts_left_behind(layer: Any) -> Iterator[None]:
+    """If the block succeeds, state dicts from before it keep the old weight."""
+    links = _links.pop(layer, weakref.WeakSet())
+    try:
+        yield
+    except BaseException:
+        _links[layer] = links
+        raise
+    for link in links:
         link.layer = None
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from spmul._core.errors import ArgumentError, PatternError
 from spmul.torch import _tracing
 from spmul.torch._linked import LinkedTensor, WeightCopy
+from spmul.torch._state_parts import parts_left_behind
 
 _NO_MERGE = (
     "; an adapter's update is dense, so it cannot go into a 2:4 weight. Keep the adapter, merge it into a dense model, "
@@ -18,6 +20,7 @@ _NO_MERGE = (
 )
 
 
+@dataclass(eq=False)
 class _Memory:
     """What views of a weight share. As in nn.Linear, they keep the old values when the layer is given new data."""
 
@@ -27,9 +30,13 @@ class _Memory:
 _memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()  # By the layer's id.
 
 
-def unlink_views(layer: Any, old: Tensor | None = None) -> None:
+def unlink(layer: Any, write: Callable[[], object] = lambda: None) -> None:
+    """Views and state dicts keep the present weight from now on, unless `write` raises."""
+    old = layer.to_dense() if id(layer) in _memories else None
+    with parts_left_behind(layer):
+        write()
     if (memory := _memories.pop(id(layer), None)) is not None:
-        memory.old = layer.to_dense() if old is None else old
+        memory.old = old
 
 
 class WeightLink(NamedTuple):
@@ -74,12 +81,14 @@ class WeightView(LinkedTensor):
         return link if link.memory else link._replace(memory=_memories.setdefault(id(link.layer), _Memory()))
 
     def _set_data(self, data: Tensor) -> None:
-        layer = self._link.layer
-        is_own = isinstance(data, WeightView) and data._link.layer is layer and data._link.is_live()
-        old = None if is_own or self._link.memory or id(layer) not in _memories else layer.to_dense()
-        self.copy_(data)
-        if old is not None:
-            unlink_views(layer, old)
+        link = self._link
+        if isinstance(data, WeightView) and data._link.layer is link.layer and data._link.is_live():
+            self.copy_(data)
+        elif link.memory is None:
+            unlink(link.layer, lambda: self.copy_(data))
+        else:  # New data for a view is no change to the layer.
+            self._link = link._replace(memory=_Memory(link.read().clone()))
+            self.copy_(data)
 
     @classmethod
     def __torch_function__(

@@ -45,20 +45,20 @@ struct Pairs {
     for (int lane = 0; lane < lanes; ++lane) transposed[lane] = square[lane];
   }
 
-  /// Calls visit(group, below, levels, picks) for each kept value of the groups from scale_groups * part.
+  /// Calls visit(group, below, levels, picks) for each kept value in a quarter of the superblock's columns.
   template <class Visit>
-  [[gnu::always_inline]] void for_each_value(int part, Visit visit) const {
+  [[gnu::always_inline]] void for_each_value(int quarter, Visit visit) const {
     constexpr Superblock layout{Bits, 1};
-    const int level_word = layout.level(0, scale_groups * part, 0).word;
+    const int level_word = layout.level(0, scale_groups * quarter, 0).word;
     const Words* level_words = levels[level_word / plane_words] + level_word % plane_words;
-    const Words* position_words = positions + layout.nibble(0, scale_groups * part).word - layout.metadata_start();
+    const Words* position_words = positions + layout.nibble(0, scale_groups * quarter).word - layout.metadata_start();
 #pragma GCC unroll 32
     for (int i = 0; i < 4 * scale_groups; ++i) {
       const int group = i / 4, below = i / 2 % 2, slot = i % 2, row = below * Window::pair_distance;
       const Field level = layout.level(row, group, slot), nibble = layout.nibble(row, group);
       const Words word = level_words[level.word];
       const auto on_top = reinterpret_cast<Ints>(word << (32 - Bits - level.shift));
-      visit(scale_groups * part + group, below,
+      visit(scale_groups * quarter + group, below,
             Bits == 4 ? signed_nibbles(word, level.shift) : __builtin_convertvector(on_top >> 24, Floats),
             position_words[nibble.word - layout.metadata_start()] >> (nibble.shift + 2 * slot));
     }
@@ -71,7 +71,7 @@ struct Pairs {
 /// at T's last place of v. Taking v * spread away then leaves the rounded v, for two multiply-adds in all.
 struct Scales {
   Floats plain[4][2], spread[4][2];
-  int parts_each;
+  int quarters_each;
   bool may_overflow;
 
   template <class T>
@@ -80,8 +80,8 @@ struct Scales {
     // Up to here the largest level gives a finite T, and a finite float when it is spread.
     const std::uint32_t largest = T(std::is_same_v<T, Fp16> ? 65504.0F / (1 << (layout.bits - 1)) : 0x1p100F).bits;
     Scales scales;
-    scales.parts_each = 4 / layout.scales;
-    std::uint32_t excess = 0;
+    scales.quarters_each = 4 / layout.scales;
+    std::uint32_t excess = 0;  // Adding to both halves of a word sets the top bit of one that is above `largest`.
     for (int index = 0; index < layout.scales; ++index) {
       const std::uint32_t* words = superblock + layout.scales_start() + index * Superblock::rows / 2 + first_pair;
       for (int lane = 0; lane < lanes; ++lane) excess |= (words[lane] & 0x7FFF7FFF) + (0x7FFF - largest) * 0x10001;
@@ -105,10 +105,11 @@ template <int Bits, int Tokens>
 void multiply_pairs(const Pairs<Bits>& pairs, const Scales& scales, const float* x, Totals* totals) {
   Floats sums[Tokens][2]{};
 #pragma GCC unroll 1
-  for (int part = 0; part < 4; ++part) {
-    const Floats *plain = scales.plain[part / scales.parts_each], *spread = scales.spread[part / scales.parts_each];
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const Floats *plain = scales.plain[quarter / scales.quarters_each],
+                 *spread = scales.spread[quarter / scales.quarters_each];
     const Floats up[2]{spread[0] + plain[0], spread[1] + plain[1]}, down[2]{-spread[0], -spread[1]};
-    pairs.for_each_value(part, [&](int group, int below, Floats level, Words picks) __attribute__((always_inline)) {
+    pairs.for_each_value(quarter, [&](int group, int below, Floats level, Words picks) __attribute__((always_inline)) {
       const Floats value = multiply_add(level, down[below], level * up[below]);
 #pragma GCC unroll 8
       for (int t = 0; t < Tokens; ++t) {
@@ -126,10 +127,10 @@ template <class T, int Bits>
 [[gnu::cold]] void multiply_with_any_scales(const Pairs<Bits>& pairs, const Scales& scales, const float* x,
                                             Totals& totals) {
   Floats sums[2]{};
-  for (int part = 0; part < 4; ++part) {
-    pairs.for_each_value(part, [&](int group, int below, Floats level, Words picks) __attribute__((noinline)) {
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    pairs.for_each_value(quarter, [&](int group, int below, Floats level, Words picks) __attribute__((noinline)) {
       T rounded[lanes];
-      store_floats(rounded, level == 0 ? Floats{} : level * scales.plain[part / scales.parts_each][below]);
+      store_floats(rounded, level == 0 ? Floats{} : level * scales.plain[quarter / scales.quarters_each][below]);
       sums[below] = multiply_add(shuffle_floats(repeat_quad(x + 4 * group), picks), load_floats(rounded), sums[below]);
     });
   }
@@ -187,6 +188,7 @@ void multiply(const Product& product, const Tile& tile) {
         for (int v = 0; v < vectors; ++v) {
           // The loads below jump about a superblock. Asking in rising order lets the hardware's prefetcher run ahead
           // too.
+          // Three superblocks take longer than a trip to memory.
           const int share = layout.bytes() / vectors;
           for (int at = 0; at < share; at += 64)
             prefetch<Cache::second>(superblock, 3 * layout.bytes() + v * share + at);

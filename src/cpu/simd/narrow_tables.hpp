@@ -60,6 +60,7 @@ void multiply_superblock(const std::uint32_t* superblock, int first_pair, int en
   std::memcpy(x, columns, sizeof(x));
   for (std::ptrdiff_t pair = first_pair; pair < end_pair; ++pair) {
     // The loads below jump about a superblock. Asking in rising order lets the hardware's prefetcher run ahead too.
+    // Six superblocks take about as long as a trip to memory.
     prefetch<Cache::first>(superblock, 6 * layout.bytes() + layout.bytes() / pairs * pair);
     const Words levels = load<Words>(superblock + lanes * pair);
     const __m512i metadata =

@@ -1,6 +1,7 @@
 """Views and state dicts share a frozen layer's weight as they would share nn.Linear's."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -61,6 +62,30 @@ def keep_a_state_dict_across_an_assignment(a, b):
     b.load_state_dict(state)
 
 
+def restore_a_state_dict_after_a_cast(a, b):
+    state = a.state_dict()
+    a.half().load_state_dict(b.state_dict())
+    a.float().load_state_dict(state)
+
+
+def restore_a_state_dict_after_new_data(a, b):
+    state = a.state_dict()
+    a.weight.data = a.weight * 2
+    a.load_state_dict(state)
+
+
+def write_through_a_view_from_before_a_cast(a, b):
+    view = a.weight.data
+    a.half().float()
+    view.zero_()
+
+
+def give_a_view_new_data(a, b):
+    view = a.weight.detach()
+    view.data = b.weight * 2
+    b.weight.data.copy_(view)
+
+
 def write_while_flops_are_counted(a, b):
     with FlopCounterMode(display=False), torch.no_grad():
         a.weight.mul_(2)
@@ -76,6 +101,10 @@ def write_while_flops_are_counted(a, b):
         keep_a_view_across_an_assignment,
         restore_a_state_dict_that_was_not_copied,
         keep_a_state_dict_across_an_assignment,
+        restore_a_state_dict_after_a_cast,
+        restore_a_state_dict_after_new_data,
+        write_through_a_view_from_before_a_cast,
+        give_a_view_new_data,
         write_while_flops_are_counted,
     ],
 )
@@ -129,6 +158,19 @@ def test_an_average_of_state_dicts_needs_equal_masks(kind):
     with pytest.raises(spmul.ArgumentError, match="different masks"):
         average_state(a, b)
     torch.testing.assert_close(a.to_dense(), before)
+
+
+@pytest.mark.parametrize(
+    "average", [lambda a, b: (a * 0.5).add_(b, alpha=0.5), lambda a, b: (a.float() + b.float()) / 2]
+)
+def test_the_steps_of_an_average_are_otherwise_plain_tensors(average):
+    a, b = (layer.half().state_dict()["compressed"] for layer in pair())
+    with pytest.raises(spmul.ArgumentError, match="different masks"):
+        average(a, b)
+    same = average(a, a)
+    assert nn.Parameter(same).requires_grad and f"{same[0, 0]:.1f}" == f"{a[0, 0]:.1f}"
+    assert type(pickle.loads(pickle.dumps(same))) is type(copy.deepcopy(same)) is torch.Tensor
+    assert torch.equal(same.unsqueeze_(0), a[None].to(same.dtype))
 
 
 def test_a_refused_average_of_buffers_changes_no_weight():
