@@ -24,7 +24,6 @@ _DRIFT_RATE = 0.02
 _SQUARES_RATE = 0.02
 # A pruned weight follows its gradient while it decays, so only a steady gradient lifts it over a kept one.
 _PRUNED_DECAY = 0.01
-_PRUNED_STEP = 1.0
 _STEPS_BETWEEN_MOVES = 10
 # Keller Jordan's coefficients (2024), which bring singular values near 1 in five steps.
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
@@ -98,7 +97,7 @@ class Stack:
         drift.lerp_(gradient, _DRIFT_RATE)
         kept = _orthogonalized(_balanced(torch.where(mask, momentum, momentum - drift), columns))
         master.addcmul_(master, ~mask, value=-_PRUNED_DECAY)
-        return torch.where(mask, kept, _balanced(momentum, columns) * _PRUNED_STEP)
+        return torch.where(mask, kept, _balanced(momentum, columns))
 
 
 def _norm(values: Tensor, dim: int | tuple[int, int]) -> Tensor:
