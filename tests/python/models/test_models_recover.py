@@ -203,8 +203,9 @@ def test_two_processes_train_as_one_does(data, tmp_path):
     options = ["--text", data / "text.txt", "--tokens", 4000, "--context", 32, "--batch", 16]
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "--no-python"]
     script = f"""
-import sys, spmul.cli, spmul.models, torch.distributed
+import atexit, spmul.cli, spmul.models, torch.distributed
 torch.distributed.init_process_group("gloo")
+atexit.register(torch.distributed.destroy_process_group)  # Gloo's threads may abort a Python that is shutting down.
 spmul.models.recover({str(data / "llama-2-4")!r}, {str(tmp_path / "llama")!r}, tokens=4000, device="cpu")
 spmul.cli.main()
 """
