@@ -116,8 +116,11 @@ typedef struct spmul_plan {
   int32_t opaque[16];
 } spmul_plan;
 
-/* D = activation(alpha * row_scale * col_scale * product + beta * beta_scale * C + bias).
- * The five operands are optional, may be of any real type, and broadcast to D: each of their sizes is D's or 1.
+/* D = activation(Z) + residual, where Z = alpha * row_scale * col_scale * product + beta * beta_scale * C + bias.
+ * The six operands are optional, may be of any real type, and broadcast: each of their sizes is D's or 1.
+ *
+ * A gated weight has 2h rows, the gate's first, and D has h features: activation(Z's first h) * Z's last h + residual.
+ * The operands of Z then broadcast to all 2h.
  * Start from spmul_multiply_defaults(); a null pointer to the struct means the same. */
 typedef struct spmul_multiply_options {
   size_t struct_size;
@@ -129,9 +132,14 @@ typedef struct spmul_multiply_options {
   const spmul_dense* col_scale;  /* one row: a value for each column of D */
   const spmul_dense* beta_scale; /* C is not read where this is 0 */
   spmul_activation activation;
-  int32_t fast;           /* nonzero permits TF32 and fp8's short accumulator */
-  spmul_kernel kernel;    /* automatic means the variable SPMUL_KERNEL if that is set, else the cost model */
-  const spmul_plan* plan; /* one that does not suit the release, the card or the call is ignored, with a warning */
+  int32_t fast;                /* nonzero permits TF32 and fp8's short accumulator */
+  spmul_kernel kernel;         /* automatic means the variable SPMUL_KERNEL if that is set, else the cost model */
+  const spmul_plan* plan;      /* one that does not suit the release, the card or the call is ignored, with a warning */
+  const spmul_dense* residual; /* may be D */
+  const spmul_dense* ends;     /* for the calls that ask about spmul_grouped_linear */
+  void* workspace;             /* optional; see spmul_workspace_bytes */
+  size_t workspace_bytes;
+  int32_t gated;
 } spmul_multiply_options;
 
 static inline spmul_multiply_options spmul_multiply_defaults(void) {
@@ -147,7 +155,12 @@ static inline spmul_multiply_options spmul_multiply_defaults(void) {
                                            {SPMUL_IDENTITY, 0, INFINITY, 1, 1},
                                            0,
                                            SPMUL_KERNEL_AUTO,
-                                           NULL};
+                                           NULL,
+                                           NULL,
+                                           NULL,
+                                           NULL,
+                                           0,
+                                           0};
   return defaults;
 }
 
@@ -160,8 +173,22 @@ SPMUL_API spmul_status spmul_linear(const spmul_dense* x, const spmul_packed* we
 SPMUL_API spmul_status spmul_matmul(const spmul_packed* weight, const spmul_dense* b, const spmul_dense* d,
                                     const spmul_multiply_options* options);
 
-/* The next three take spmul_linear's arguments. To ask about spmul_matmul, pass the transposes of its dense operands.
- */
+/* The products of a mixture of experts, in one launch. `weight` has a batch for each group, and the rows of x and D are
+ * sorted by group. `ends` is one row of int32 or int64 on their device, with the row at which each group ends. Rows
+ * after the last end become 0. An operand of the epilogue may have a batch for each group.
+ *
+ * An end may not fall, nor pass the last row. On the CPU that is an error. A GPU's call does not wait to see the ends,
+ * so there all of D becomes NaN, or an integer type's least value. */
+SPMUL_API spmul_status spmul_grouped_linear(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* ends,
+                                            const spmul_dense* d, const spmul_multiply_options* options);
+
+/* The next four take spmul_linear's arguments. To ask about spmul_matmul, pass the transposes of its dense operands. */
+
+/* No call needs a workspace. But a GPU's fast kernels read only an x whose lines are contiguous and aligned to 16
+ * bytes, and any other x is first copied to a workspace that has this many bytes. It lies on the weight's device, is
+ * aligned to 16 bytes, and is in use until the call's work on the stream has ended. */
+SPMUL_API spmul_status spmul_workspace_bytes(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* d,
+                                             const spmul_multiply_options* options, size_t* bytes);
 
 /* The kernel that the call would run, and why. The text starts with the kernel's name and is cut to fit. */
 SPMUL_API spmul_status spmul_explain(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* d,

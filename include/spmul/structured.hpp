@@ -76,6 +76,10 @@ struct MultiplyOptions {
   Kernel kernel = Kernel::automatic;
   std::optional<Plan> plan{};
   Stream stream = nullptr;
+  std::optional<Dense> residual{}, ends{};
+  bool gated = false;
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
 };
 
 struct Tuned {
@@ -100,7 +104,7 @@ inline Argument<spmul_prune_options> to_c(const PruneOptions& o) noexcept {
 template <class Function>
 void with_c_options(const MultiplyOptions& o, Function function) {
   const auto c = to_c(o.c), bias = to_c(o.bias), row_scale = to_c(o.row_scale), col_scale = to_c(o.col_scale),
-             beta_scale = to_c(o.beta_scale);
+             beta_scale = to_c(o.beta_scale), residual = to_c(o.residual), ends = to_c(o.ends);
   const Activation& a = o.activation;
   const spmul_multiply_options options{sizeof(options),
                                        o.stream,
@@ -114,7 +118,12 @@ void with_c_options(const MultiplyOptions& o, Function function) {
                                        {a.kind, a.threshold, a.upper_bound, a.slope, a.scale},
                                        o.fast,
                                        static_cast<spmul_kernel>(o.kernel),
-                                       o.plan ? &*o.plan : nullptr};
+                                       o.plan ? &*o.plan : nullptr,
+                                       residual,
+                                       ends,
+                                       o.workspace,
+                                       o.workspace_bytes,
+                                       o.gated};
   check(function(&options));
 }
 
@@ -164,6 +173,22 @@ inline void linear(const Dense& x, const Packed& weight, const Dense& d, const M
 inline void matmul(const Packed& weight, const Dense& b, const Dense& d, const MultiplyOptions& options = {}) {
   detail::with_c_options(
       options, [&](auto* o) { return spmul_matmul(detail::to_c(weight), detail::to_c(b), detail::to_c(d), o); });
+}
+
+inline void grouped_linear(const Dense& x, const Packed& weight, const Dense& ends, const Dense& d,
+                           const MultiplyOptions& options = {}) {
+  detail::with_c_options(options, [&](auto* o) {
+    return spmul_grouped_linear(detail::to_c(x), detail::to_c(weight), detail::to_c(ends), detail::to_c(d), o);
+  });
+}
+
+inline std::size_t workspace_bytes(const Dense& x, const Packed& weight, const Dense& d,
+                                   const MultiplyOptions& options = {}) {
+  std::size_t bytes = 0;
+  detail::with_c_options(options, [&](auto* o) {
+    return spmul_workspace_bytes(detail::to_c(x), detail::to_c(weight), detail::to_c(d), o, &bytes);
+  });
+  return bytes;
 }
 
 inline std::string explain(const Dense& x, const Packed& weight, const Dense& d, const MultiplyOptions& options = {}) {

@@ -38,9 +38,11 @@ spmul_status report_current_exception(const char* function) noexcept {
   }
 }
 
-void check_struct_size(const void* options, std::size_t given, std::size_t known, const char* name) {
+void check_struct_size(const void* options, std::size_t given, std::size_t first, std::size_t known, const char* name) {
   constexpr std::size_t largest_plausible = 4096;  // Anything larger was never set, and must not be read.
-  require(given >= known && given <= largest_plausible, name, ".struct_size is ", given, "; expected ", known);
+  require(given == first || (given >= known && given <= largest_plausible), name, ".struct_size is ", given,
+          "; expected ", known);
+  if (given <= known) return;
   const std::span later_fields(static_cast<const char*>(options) + known, given - known);
   require(std::ranges::all_of(later_fields, [](char byte) { return byte == 0; }), name,
           " sets fields from a later release of spmul than this one");

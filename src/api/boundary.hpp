@@ -31,14 +31,16 @@ T& required(T* pointer, const char* name) {
 }
 
 /// Refuses a size that no release has had, and options of a later release that this one would ignore.
-void check_struct_size(const void* options, std::size_t given, std::size_t known, const char* name);
+void check_struct_size(const void* options, std::size_t given, std::size_t first, std::size_t known, const char* name);
 
-/// A null pointer gives the defaults.
+/// A null pointer gives the defaults, and so do the fields that a program was compiled without. `first_size` is the
+/// struct's size in the first release that had it.
 template <class Options>
-Options read_options(const Options* options, const Options& defaults) {
+Options read_options(const Options* options, Options defaults, std::size_t first_size = sizeof(Options)) {
   if (options == nullptr) return defaults;
-  check_struct_size(options, options->struct_size, sizeof(Options), "options");
-  return *options;
+  check_struct_size(options, options->struct_size, first_size, sizeof(Options), "options");
+  std::memcpy(&defaults, options, std::min(options->struct_size, sizeof(Options)));
+  return defaults;
 }
 
 /// Copies an options-like struct out to the caller, whose struct_size stays.

@@ -35,6 +35,10 @@ struct View {
     return batch * batch_stride + row * row_stride + col * col_stride;
   }
 
+  [[nodiscard]] SPMUL_HOST_DEVICE std::byte* address(std::int64_t batch, std::int64_t row, std::int64_t col) const {
+    return static_cast<std::byte*>(data) + offset(batch, row, col) * size_of(type);
+  }
+
   template <class T>
   [[nodiscard]] SPMUL_HOST_DEVICE T& at(std::int64_t batch, std::int64_t row, std::int64_t col) const {
     return static_cast<T*>(data)[offset(batch, row, col)];

@@ -32,6 +32,7 @@ struct ProductCall {
   Request request;
 };
 
+spmul_multiply_options read_multiply_options(const spmul_multiply_options* options);
 ProductCall check_product(Side side, const spmul_packed* weight, const spmul_dense* input, const spmul_dense* d,
                           const spmul_multiply_options* options);
 

@@ -34,6 +34,25 @@ spmul_status spmul_matmul(const spmul_packed* weight, const spmul_dense* b, cons
   return guarded(__func__, [&] { run(check_product(Side::left, weight, b, d, options)); });
 }
 
+spmul_status spmul_grouped_linear(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* ends,
+                                  const spmul_dense* d, const spmul_multiply_options* options) {
+  return guarded(__func__, [&] {
+    spmul_multiply_options grouped = read_multiply_options(options);
+    grouped.struct_size = sizeof(grouped);
+    grouped.ends = &required(ends, "ends");
+    run(check_product(Side::right, weight, x, d, &grouped));
+  });
+}
+
+spmul_status spmul_workspace_bytes(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* d,
+                                   const spmul_multiply_options* options, size_t* bytes) {
+  return guarded(__func__, [&] {
+    size_t& wanted = required(bytes, "bytes");
+    const auto [queue, product, request] = check_product(Side::right, weight, x, d, options);
+    wanted = product.out.is_empty() ? 0 : structured_backend(queue.device).workspace_bytes(product);
+  });
+}
+
 spmul_status spmul_explain(const spmul_dense* x, const spmul_packed* weight, const spmul_dense* d,
                            const spmul_multiply_options* options, char* text, size_t capacity) {
   return guarded(__func__,
@@ -49,7 +68,7 @@ spmul_status spmul_list_plans(const spmul_dense* x, const spmul_packed* weight, 
     const auto [queue, product, request] = check_product(Side::right, weight, x, d, options);
     const std::vector<Config> configs = product.out.is_empty()
                                             ? std::vector<Config>(1)
-                                            : structured_backend(queue.device).configs(queue, product, request.kernel);
+                                            : structured_backend(queue.device).configs(queue, product, request);
     found = configs.size();
     for (size_t i = 0; i < std::min(capacity, found); ++i) plans[i] = PlanFields::of(configs[i], queue.device).plan();
   });
@@ -61,7 +80,7 @@ spmul_status spmul_tune(const spmul_dense* x, const spmul_packed* weight, const 
     spmul_plan& plan = required(best, "best");
     const auto [queue, product, request] = check_product(Side::right, weight, x, d, options);
     const TunedConfig tuned =
-        product.out.is_empty() ? TunedConfig{} : structured_backend(queue.device).tune(queue, product, request.kernel);
+        product.out.is_empty() ? TunedConfig{} : structured_backend(queue.device).tune(queue, product, request);
     plan = PlanFields::of(tuned.config, queue.device).plan();
     if (timing != nullptr) *timing = tuned.microseconds;
   });

@@ -36,23 +36,54 @@ void check_sums_fit(const PackedView& weight) {
           ". Multiply it in slices of columns and add them in a wider type, or use bf16");
 }
 
-void check_shapes(Side side, const PackedView& weight, const DenseOperand& input, const View& out) {
+void check_shapes(Side side, const PackedView& weight, const DenseOperand& input, const View& out,
+                  const spmul_multiply_options& options) {
   const bool is_left = side == Side::left;
   const View x = is_left ? input.view.transposed() : input.view;
   require(x.cols == weight.cols, input.name, " is ", shape_of(input.view), ", but the weight is ", shape_of(weight),
           "; expected ", weight.cols, is_left ? " rows" : " columns");
+  require(options.gated == 0 || weight.rows % 2 == 0, "the gated weight is ", shape_of(weight),
+          "; expected an even number of rows, the gate's and then as many more");
   require(x.batches == weight.batches || x.batches == 1 || weight.batches == 1, input.name, " has ", x.batches,
           " batches, but the weight has ", weight.batches, "; expected equal counts, or 1");
+  const bool is_grouped = options.ends != nullptr;
+  require(!is_grouped || x.batches == 1, input.name, " is ", shape_of(input.view),
+          "; expected one matrix for all groups");
   // With one weight and one input, the batches may still differ in their epilogues.
-  const std::int64_t most = std::max(x.batches, weight.batches), batches = most > 1 ? most : out.batches;
-  const Shape expected = is_left ? Shape{batches, weight.rows, x.rows} : Shape{batches, x.rows, weight.rows};
+  const std::int64_t most = std::max(x.batches, weight.batches),
+                     batches = is_grouped ? 1 : (most > 1 ? most : out.batches);
+  const std::int64_t features = options.gated != 0 ? weight.rows / 2 : weight.rows;
+  const Shape expected = is_left ? Shape{batches, features, x.rows} : Shape{batches, x.rows, features};
   require(shape_of(out) == expected, "out is ", shape_of(out), "; expected ", expected);
 }
 
-/// Gives the epilogue's operands the output's shape, as tokens by features.
+/// Makes a product of one x and one output into a grouped one.
+void add_groups(Product& product, const spmul_dense* given, const DenseOperand& out) {
+  const DenseOperand ends = check_input(given, "ends");
+  const std::int64_t groups = product.weight.batches;
+  if (ends.view.type != Type::int32 && ends.view.type != Type::int64)
+    fail(Status::type, "ends has type ", ends.view.type, "; expected int32 or int64");
+  require(shape_of(ends.view) == Shape{1, 1, groups}, "ends is ", shape_of(ends.view), "; expected ",
+          Shape{1, 1, groups}, ", an end for each of the weight's groups");
+  require_same_device(ends, out);
+  require_disjoint(out, ends);
+  product.ends = ends.view;
+  product.out.batches = groups;
+  if (ends.device.kind != SPMUL_CPU) return;
+  for (std::int64_t group = 0, start = 0; group < groups; start = product.end_of(group++)) {
+    const std::int64_t end = product.end_of(group);
+    require(start <= end && end <= product.tokens(), "ends[", group, "] is ", end, "; expected at least ", start,
+            " and at most ", product.tokens(), ", since ends may not fall or pass the last row");
+  }
+}
+
+/// Gives the epilogue's operands their full shape, as tokens by features.
 class Broadcaster {
  public:
-  Broadcaster(Side side, const DenseOperand& out) : side_(side), out_(out), full_(shape_of(out.view)) {}
+  Broadcaster(Side side, const DenseOperand& out, const Product& product, std::int64_t features)
+      : side_(side), out_(out), full_{product.batches(), product.tokens(), features} {
+    if (side == Side::left) std::swap(full_.rows, full_.cols);
+  }
 
   View anywhere(const spmul_dense* matrix, const char* name) const { return read(matrix, name, full_, false); }
   View in_place(const spmul_dense* matrix, const char* name) const { return read(matrix, name, full_, true); }
@@ -73,7 +104,8 @@ class Broadcaster {
     require(fits(view.batches, largest.batches) && fits(view.rows, largest.rows) && fits(view.cols, largest.cols), name,
             " is ", shape_of(view), "; expected a shape that broadcasts to ", largest);
     require_same_device(operand, out_);
-    may_be_out ? require_same_or_disjoint(out_, operand) : require_disjoint(out_, operand);
+    const bool may_coincide = may_be_out && shape_of(view) == shape_of(out_.view);
+    may_coincide ? require_same_or_disjoint(out_, operand) : require_disjoint(out_, operand);
     view.batches = full_.batches;
     view.rows = full_.rows;
     view.cols = full_.cols;
@@ -85,7 +117,8 @@ class Broadcaster {
   Shape full_;
 };
 
-Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const DenseOperand& out) {
+Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const DenseOperand& out,
+                        const Product& product) {
   const spmul_activation& a = options.activation;
   require(a.kind >= SPMUL_IDENTITY && a.kind <= SPMUL_TANH, "activation.kind is ", a.kind,
           "; expected one of spmul_activation_kind's values");
@@ -94,7 +127,7 @@ Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const 
           "start from spmul_multiply_defaults() and set activation.kind");
   require(options.beta == 0 || options.c != nullptr, "beta is ", options.beta, ", but there is no c to scale");
 
-  const Broadcaster broadcast(side, out);
+  const Broadcaster broadcast(side, out, product, product.weight.rows);
   const View by_row = broadcast.by_row(options.row_scale, "row_scale");
   const View by_col = broadcast.by_col(options.col_scale, "col_scale");
   const bool reads_c = options.beta != 0;
@@ -105,7 +138,9 @@ Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const 
           .bias = broadcast.anywhere(options.bias, "bias"),
           .c = reads_c ? broadcast.in_place(options.c, "c") : View{},
           .beta_scale = reads_c ? broadcast.anywhere(options.beta_scale, "beta_scale") : View{},
-          .activation = {static_cast<Activation::Kind>(a.kind), a.threshold, a.upper_bound, a.slope, a.scale}};
+          .activation = {static_cast<Activation::Kind>(a.kind), a.threshold, a.upper_bound, a.slope, a.scale},
+          .residual = Broadcaster(side, out, product, product.features()).in_place(options.residual, "residual"),
+          .up_rows = options.gated != 0 ? product.features() : 0};
 }
 
 Kernel kernel_from_environment() {
@@ -135,26 +170,52 @@ Request check_request(const spmul_multiply_options& options, Device device) {
   return request;
 }
 
+std::span<std::byte> check_workspace(const spmul_multiply_options& options, const DenseOperand& x,
+                                     const PackedOperand& weight, const DenseOperand& out) {
+  if (options.workspace_bytes == 0) return {};
+  require(options.workspace != nullptr && is_aligned(options.workspace, 16), "workspace is ", options.workspace,
+          "; expected an address aligned to 16 bytes");
+  require(options.workspace_bytes <= largest_extent, "workspace_bytes is ", options.workspace_bytes,
+          "; expected at most 2^56");
+  const auto begin = reinterpret_cast<std::uintptr_t>(options.workspace);
+  const Footprint workspace{"workspace", weight.device, begin, begin + options.workspace_bytes};
+  for (const Footprint* operand : std::initializer_list<const Footprint*>{&x, &weight, &out})
+    require_disjoint(workspace, *operand);
+  for (const spmul_dense* operand : {options.c, options.bias, options.row_scale, options.col_scale, options.beta_scale,
+                                     options.residual, options.ends}) {
+    if (operand != nullptr) require_disjoint(workspace, check_input(operand, "an operand in the options"));
+  }
+  return {static_cast<std::byte*>(options.workspace), options.workspace_bytes};
+}
+
 }  // namespace
+
+spmul_multiply_options read_multiply_options(const spmul_multiply_options* options) {
+  return read_options(options, spmul_multiply_defaults(), offsetof(spmul_multiply_options, residual));
+}
 
 ProductCall check_product(Side side, const spmul_packed* weight, const spmul_dense* input, const spmul_dense* d,
                           const spmul_multiply_options* options) {
-  const spmul_multiply_options given = read_options(options, spmul_multiply_defaults());
+  const spmul_multiply_options given = read_multiply_options(options);
   const PackedOperand w = check_packed(weight, "weight");
   const DenseOperand x = check_input(input, side == Side::left ? "b" : "x");
   const DenseOperand out = check_output(d, "out");
   require_same_device(x, w);
   require_same_device(out, w);
   check_types(w.view.type, x, out.view.type);
-  check_shapes(side, w.view, x, out.view);
+  check_shapes(side, w.view, x, out.view, given);
   check_sums_fit(w.view);
   require_disjoint(out, x);
   require_disjoint(out, w);
 
   const auto oriented = [side](const View& view) { return side == Side::left ? view.transposed() : view; };
-  return {{w.device, given.stream},
-          {w.view, oriented(x.view), oriented(out.view), check_epilogue(side, given, out), given.fast != 0},
-          check_request(given, w.device)};
+  ProductCall call{{w.device, given.stream},
+                   {w.view, oriented(x.view), oriented(out.view), {}, given.fast != 0},
+                   check_request(given, w.device)};
+  if (given.ends != nullptr) add_groups(call.product, given.ends, out);
+  call.product.epilogue = check_epilogue(side, given, out, call.product);
+  call.request.workspace = check_workspace(given, x, w, out);
+  return call;
 }
 
 }  // namespace spmul::api

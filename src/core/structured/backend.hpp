@@ -38,12 +38,15 @@ class StructuredBackend {
   virtual void multiply(Queue queue, const Product& product, const Request& request) const = 0;
   [[nodiscard]] virtual std::string explain(Queue queue, const Product& product, const Request& request) const = 0;
 
-  /// Lists the default first. A back end with nothing to choose keeps these two as they are.
+  // A back end with nothing to choose keeps the rest as they are.
+  [[nodiscard]] virtual std::int64_t workspace_bytes(const Product& /*product*/) const { return 0; }
+  /// Lists the default first.
   [[nodiscard]] virtual std::vector<Config> configs(Queue /*queue*/, const Product& /*product*/,
-                                                    Kernel /*kernel*/) const {
+                                                    const Request& /*request*/) const {
     return {Config{}};
   }
-  [[nodiscard]] virtual TunedConfig tune(Queue /*queue*/, const Product& /*product*/, Kernel /*kernel*/) const {
+  [[nodiscard]] virtual TunedConfig tune(Queue /*queue*/, const Product& /*product*/,
+                                         const Request& /*request*/) const {
     return {};
   }
 };

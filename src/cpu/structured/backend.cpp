@@ -36,7 +36,7 @@ class Backend final : public StructuredBackend {
   }
 
   void multiply(Queue, const Product& product, const Request&) const override {
-    cpu::multiply(product, choose_kernel(product));
+    product.is_grouped() ? multiply_groups(product) : cpu::multiply(product, choose_kernel(product));
   }
 
   [[nodiscard]] std::string explain(Queue, const Product& product, const Request&) const override {

@@ -36,6 +36,7 @@ OwnKernels own_kernels(const Quantized& weight);
 TileKernel choose_kernel(const Product& product);
 
 void multiply(const Product& product, const TileKernel& kernel);
+void multiply_groups(const Product& product);
 std::string explain(const Product& product);
 
 }  // namespace spmul::cpu

@@ -6,12 +6,22 @@
 
 namespace spmul::cpu {
 
+struct GateSums;
+
 /// The part of a product's output that one task computes, over all of k. It starts at a window's first row.
 struct Tile {
   static constexpr int most_sums = 16384;  ///< 64 KiB of the stack.
 
   std::int64_t batch, first_token, first_feature;
   int tokens, features;
+  /// A gated tile is run twice. The gate's rows leave their sums here, and the rows of `up` then finish both.
+  GateSums* gate = nullptr;
+};
+
+struct GateSums {
+  alignas(64) std::uint32_t sums[Tile::most_sums];
+  int stride = 0;  ///< 0 until the gate's rows have been run.
+  Tile tile{};
 };
 
 /// No kernel's order of summation depends on a tile's features, so those may follow the thread count.

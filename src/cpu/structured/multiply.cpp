@@ -16,7 +16,7 @@ constexpr double small_work = 5e5, short_work = 1e8;
 double work_of(const Product& product) {
   const auto real = [](std::int64_t size) { return static_cast<double>(size); };
   const double a_feature = real(product.weight.cols) * (real(product.tokens()) + 2) + 64 * real(product.tokens());
-  return real(product.batches()) * real(product.features()) * a_feature;
+  return real(product.batches()) * real(product.weight.rows) * a_feature;
 }
 
 /// Whether a type's dot product does more in a cycle than fp32 multiply-adds do. Intel's for bf16 does not.
@@ -27,6 +27,9 @@ bool outruns_floats([[maybe_unused]] Type type) {
   return false;
 #endif
 }
+
+/// A tile's rows of `up` reach into one more window, unless they start at one's first row.
+int spare_windows(const Product& product) { return product.epilogue.up_rows % Window::rows != 0 ? 1 : 0; }
 
 /// Cuts the output into tiles of nearly one size. A tile's tokens never depend on the thread count, so
 /// the result's bits do not either.
@@ -40,7 +43,7 @@ class Tiling {
         down_(ceil_div(tokens_, kernel.most_tokens)),
         tile_tokens_(round_up(ceil_div(tokens_, down_), kernel.token_multiple)),
         windows_(ceil_div(features_, Window::rows)),
-        across_(ceil_div(windows_, Tile::most_sums / (tile_tokens_ * Window::rows))) {
+        across_(ceil_div(windows_, Tile::most_sums / (tile_tokens_ * Window::rows) - spare_windows(product))) {
     // Each tile copies its x, so more tiles cost a little. But they let a late or slow thread do fewer.
     constexpr int tiles_a_thread = 4, least_windows = 4;
     const std::int64_t rows = batches_ * down_;
@@ -71,6 +74,16 @@ class Tiling {
   std::int64_t down_, tile_tokens_, windows_, across_;
 };
 
+[[gnu::noinline]] void run_gated(const Product& product, const TileKernel& kernel, Tile tile) {
+  GateSums gate;
+  tile.gate = &gate;
+  kernel.run(product, tile);
+  const auto above = static_cast<int>(product.epilogue.up_rows % Window::rows);
+  tile.first_feature += product.epilogue.up_rows - above;
+  tile.features += above;
+  kernel.run(product, tile);
+}
+
 }  // namespace
 
 const TileKernel* dot_kernel([[maybe_unused]] Type type) {
@@ -100,15 +113,32 @@ TileKernel choose_kernel(const Product& product) {
 
 void multiply(const Product& product, const TileKernel& kernel) {
   const Tiling tiles(product, kernel);
+  const auto run = [&](std::int64_t index) {
+    product.epilogue.is_gated() ? run_gated(product, kernel, tiles[index]) : kernel.run(product, tiles[index]);
+  };
   if (tiles.threads() > 1) {
     const auto share = work_of(product) < short_work ? parallel_for_short : parallel_for;
-    share(tiles.count(), [&](std::int64_t index, int) { kernel.run(product, tiles[index]); });
+    share(tiles.count(), [&](std::int64_t index, int) { run(index); });
   } else {
-    for (std::int64_t index = 0; index < tiles.count(); ++index) kernel.run(product, tiles[index]);
+    for (std::int64_t index = 0; index < tiles.count(); ++index) run(index);
+  }
+}
+
+void multiply_groups(const Product& product) {
+  for (std::int64_t group = 0; group < product.batches(); ++group) {
+    const Product part = product.for_group(group);
+    if (part.tokens() > 0) multiply(part, choose_kernel(part));
+  }
+  const View& out = product.out;
+  for (std::int64_t token = product.end_of(product.batches() - 1); token < out.rows; ++token) {
+    for (std::int64_t col = 0; col < out.cols; ++col)
+      std::fill_n(out.address(0, token, col), size_of(out.type), std::byte{0});
   }
 }
 
 std::string explain(const Product& product) {
+  if (product.is_grouped())
+    return concat("cpu: ", name_of(instruction_set()), ", each group by the kernel that suits its tokens");
   const TileKernel kernel = choose_kernel(product);
   const Tiling tiles(product, kernel);
   return concat("cpu: ", name_of(instruction_set()), ", ", kernel.description, "; tiles of ", tiles[0].tokens, " x ",

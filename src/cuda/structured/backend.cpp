@@ -91,17 +91,19 @@ class GpuBackend final : public StructuredBackend {
                   reason_for(choice));
   }
 
-  [[nodiscard]] std::vector<Config> configs(Queue queue, const Product& product, Kernel kernel) const override {
+  [[nodiscard]] std::vector<Config> configs(Queue queue, const Product& product,
+                                            const Request& request) const override {
     const DeviceScope scope(queue);
     std::vector<Config> found;
-    for (const Choice& choice : rank_choices(problem_of(queue, product, kernel))) found.push_back(choice.config);
+    for (const Choice& choice : rank_choices(problem_of(queue, product, request.kernel)))
+      found.push_back(choice.config);
     return found;
   }
 
-  [[nodiscard]] TunedConfig tune(Queue queue, const Product& product, Kernel kernel) const override {
+  [[nodiscard]] TunedConfig tune(Queue queue, const Product& product, const Request& request) const override {
     const DeviceScope scope(queue);
     require_not_capturing(queue, "tune");
-    return find_fastest(queue, product, rank_choices(problem_of(queue, product, kernel)));
+    return find_fastest(queue, product, rank_choices(problem_of(queue, product, request.kernel)));
   }
 };
 

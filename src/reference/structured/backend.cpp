@@ -140,10 +140,18 @@ void to_dense(const PackedView& packed, const View& weight) {
 
 void multiply(const Product& product) {
   const View& out = product.out;
+  const Epilogue& epilogue = product.epilogue;
   visit_format(product.weight, [&](const auto& weight) {
     for_each_corner(out, 1, 1, [&](std::int64_t batch, std::int64_t token, std::int64_t feature) {
-      const double value = product.epilogue.apply(dot(weight, product.x, batch, token, feature), batch, token, feature);
-      store_real(out.data, out.type, out.offset(batch, token, feature), value);
+      const auto store = [&](double value) {
+        store_real(out.data, out.type, out.offset(batch, token, feature), value);
+      };
+      if (product.is_grouped()) {
+        if (token >= product.end_of(out.batches - 1)) return store(0);
+        if (token >= product.end_of(batch) || (batch > 0 && token < product.end_of(batch - 1))) return;
+      }
+      const double up = epilogue.is_gated() ? dot(weight, product.x, batch, token, epilogue.up_rows + feature) : 0;
+      store(epilogue.apply(dot(weight, product.x, batch, token, feature), up, batch, token, feature));
     });
   });
 }

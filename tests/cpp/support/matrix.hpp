@@ -51,7 +51,10 @@ class Matrix {
   template <class Value>
   Matrix& fill(Value value) {
     const View to = host_view();
-    for_each([&](auto b, auto r, auto c) { store_real<double>(to.data, to.type, to.offset(b, r, c), value(b, r, c)); });
+    for_each([&](auto b, auto r, auto c) {
+      if (to.type != Type::int64) return store_real<double>(to.data, to.type, to.offset(b, r, c), value(b, r, c));
+      to.at<std::int64_t>(b, r, c) = static_cast<std::int64_t>(value(b, r, c));
+    });
     return upload();
   }
 

@@ -33,7 +33,7 @@ class ElementEpilogue {
     } else if (job_.has_epilogue) {
       transform_rolled(bits, [&](std::uint32_t sum, int token, int feature) -> std::uint32_t {
         return narrow<std::int32_t>(
-            job_.epilogue.apply<double>(static_cast<std::int32_t>(sum), first_.batch, token, feature));
+            job_.epilogue.apply<double>(static_cast<std::int32_t>(sum), 0, first_.batch, token, feature));
       });
     }
     switch (size_of(job_.out.type)) {

@@ -45,6 +45,13 @@ TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
       {[](Call& c) { c.options.beta = 1; }, SPMUL_ERROR_ARGUMENT, "no c"},
       {[](Call& c) { c.options.activation.kind = 99; }, SPMUL_ERROR_ARGUMENT, "activation.kind is 99"},
       {[](Call& c) { c.options.activation = {SPMUL_RELU}; }, SPMUL_ERROR_ARGUMENT, "spmul_multiply_defaults"},
+      {[](Call& c) { c.options.gated = 1; }, SPMUL_ERROR_ARGUMENT, "out is [5, 24]; expected [5, 12]"},
+      {[](Call& c) { c.options.gated = 1, c.packed.rows = 23; }, SPMUL_ERROR_ARGUMENT, "an even number of rows"},
+      {[](Call& c) { c.options.residual = &c.bias; }, SPMUL_ERROR_ARGUMENT, "residual is [24, 40]"},
+      {[](Call& c) { c.options.ends = &c.bias; }, SPMUL_ERROR_TYPE, "ends has type fp16"},
+      {[](Call& c) { c.options.workspace_bytes = 16; }, SPMUL_ERROR_ARGUMENT, "aligned to 16"},
+      {[](Call& c) { c.options.workspace = c.x.data, c.options.workspace_bytes = 16; }, SPMUL_ERROR_ARGUMENT,
+       "workspace overlaps x"},
       {[](Call& c) { c.options.struct_size = 0; }, SPMUL_ERROR_ARGUMENT, "struct_size"},
   };
   EXPECT_EQ(Call().linear(), SPMUL_SUCCESS);
@@ -54,6 +61,25 @@ TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
     EXPECT_EQ(call.linear(), status) << words;
     EXPECT_NE(std::string(spmul_last_error()).find(words), std::string::npos) << spmul_last_error();
     EXPECT_TRUE(call.out_is_untouched()) << words;
+  }
+}
+
+TEST(Arguments, OptionsMayHaveTheSizeOfTheFirstRelease) {
+  Call call;
+  call.options.gated = 1;  // What follows the old struct is not the program's.
+  call.options.struct_size = offsetof(spmul_multiply_options, residual);
+  EXPECT_EQ(call.linear(), SPMUL_SUCCESS);
+}
+
+TEST(Arguments, BadEndsAreRefusedOnTheCpu) {
+  Matrix weight(host, Type::fp16, {8, 8, 3}), x(host, Type::fp16, {5, 8}), out(host, Type::fp16, {5, 8});
+  const PackedWeight packed = PackedWeight::of(weight.fill([](auto, auto, auto col) { return col % 2; }));
+  for (const std::array<std::int64_t, 3> values :
+       {std::array<std::int64_t, 3>{3, 2, 5}, {-1, 2, 5}, {1, 2, 6}, {1, 2, 1L << 32}}) {
+    Matrix ends(host, Type::int64, {1, 3});
+    ends.fill([&](auto, auto, auto group) { return values.at(group); });
+    EXPECT_THROW(grouped_linear(x.upload().dense(), packed.packed(), ends.dense(), out.upload().dense()), Error);
+    EXPECT_EQ(out.device_bytes(), out.host_bytes());
   }
 }
 

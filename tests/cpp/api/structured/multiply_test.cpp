@@ -36,7 +36,7 @@ void expect_every_plan_right(Trial& trial, std::span<const Kernel> kernels = eve
 }
 
 TEST(Multiply, ReferenceAndCpuMatchTheDenseProduct) {
-  for (std::uint32_t seed = 0; seed < 400; ++seed) {
+  for (std::uint32_t seed = 0; seed < 600; ++seed) {
     Random random(seed);
     const std::int64_t features = draw_size(random, 140), tokens = draw_size(random, 24), k = draw_size(random, 200);
     Trial trial(host, Recipe::draw(random, features, tokens, k), seed);

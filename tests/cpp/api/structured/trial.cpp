@@ -1,6 +1,7 @@
 #include "api/structured/trial.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "reference/structured/backend.hpp"
 
@@ -17,17 +18,20 @@ Type draw_out_type(Random& random, Type type) {
 
 void draw_epilogue(Random& random, Recipe& r) {
   const std::int64_t batches = random.one_in(2) ? 1 : std::max(r.weight_batches, r.x_batches);
+  r.gated = random.one_in(3);
+  using enum Recipe::Residual;
+  r.residual = random.pick({none, none, none, like_out, is_out, any});
   r.alpha = random.pick({1.0F, 0.5F, -0.125F});
   r.beta = random.pick({0.0F, 0.0F, 0.0F, 1.0F, -0.5F});
-  r.c_is_out = random.one_in(2);
+  r.c_is_out = !r.gated && random.one_in(2);
   r.beta_scale = random.one_in(3);
   r.feature_scale = random.one_in(3);
   r.token_scale = random.one_in(3);
   if (!random.one_in(4)) {
-    r.bias = random.pick<Shape>({{1, r.features, batches},
-                                 {1, r.features, batches},
+    r.bias = random.pick<Shape>({{1, r.rows(), batches},
+                                 {1, r.rows(), batches},
                                  {r.tokens, 1, batches},
-                                 {r.tokens, r.features, batches},
+                                 {r.tokens, r.rows(), batches},
                                  {1, 1, batches}});
   }
   r.activation = {static_cast<Activation::Kind>(random.between(SPMUL_IDENTITY, SPMUL_TANH)), random.pick({0.0F, -1.0F}),
@@ -90,8 +94,24 @@ Recipe Recipe::draw(Random& random, std::int64_t features, std::int64_t tokens, 
   r.exact = random.one_in(2);
   r.fast = random.one_in(2);
   r.on_left = random.one_in(2);
+  r.has_workspace = random.one_in(2);
+  if (random.one_in(4)) {
+    std::vector<std::int64_t> ends(random.pick({1, 2, 5}));
+    for (std::int64_t& end : ends)
+      end = std::min<std::int64_t>(random.between(0, static_cast<int>(tokens * 5 / 4)), tokens);
+    std::ranges::sort(ends);
+    r.group(ends);
+  }
   if (!random.one_in(3)) draw_epilogue(random, r);
   return r;
+}
+
+Recipe& Recipe::group(std::vector<std::int64_t> group_ends) {
+  ends = std::move(group_ends);
+  weight_batches = std::ssize(ends);
+  x_batches = 1;
+  on_left = false;
+  return *this;
 }
 
 std::ostream& operator<<(std::ostream& out, const Recipe& r) {
@@ -102,21 +122,27 @@ std::ostream& operator<<(std::ostream& out, const Recipe& r) {
       << r.activation.kind;
   if (r.bits != 0) out << ", " << r.bits << " bits in groups of " << r.group_size;
   if (r.bias) out << ", bias " << r.bias->rows << " x " << r.bias->cols;
+  if (!r.ends.empty()) out << ", " << r.ends.size() << " groups that end at " << r.ends.back();
+  out << (r.gated ? ", gated" : "") << ", residual " << static_cast<int>(r.residual)
+      << (r.has_workspace ? ", workspace" : "");
   return out << (r.feature_scale ? ", feature scale" : "") << (r.token_scale ? ", token scale" : "");
 }
 
 Trial::Trial(Device device, const Recipe& recipe, std::uint32_t seed)
     : recipe_(recipe),
       device_(device),
-      weight_(device, recipe.type, {recipe.features, recipe.k, recipe.weight_batches}),
+      weight_(device, recipe.type, {recipe.rows(), recipe.k, recipe.weight_batches}),
       x_(device, recipe.type, {recipe.tokens, recipe.k, recipe.x_batches}, recipe.x_layout),
-      out_(device, recipe.out_type, {recipe.tokens, recipe.features, std::max(recipe.weight_batches, recipe.x_batches)},
+      out_(device, recipe.out_type, {recipe.tokens, recipe.features, recipe.ends.empty() ? recipe.batches() : 1},
            recipe.out_layout),
       packed_(weight_.dense(), recipe.pattern, recipe.bits, recipe.group_size) {
   Random random(seed);
   fill_operands(random);
   recipe.bits != 0 ? quantize_weight() : compress(weight_.dense(), packed_.packed());
   work_out_ranges();
+  const std::size_t wanted =
+      workspace_bytes(x_.dense(), packed_.packed(), out_.dense(), options(Kernel::automatic, {}));
+  if (recipe.has_workspace && wanted > 0) workspace_.emplace(device, wanted);
 }
 
 void Trial::fill_operands(Random& random) {
@@ -133,13 +159,22 @@ void Trial::fill_operands(Random& random) {
     const Type type = random.pick({Type::fp32, Type::fp32, Type::bf16, Type::fp16, Type::int32, Type::int8});
     matrix.emplace(device_, type, shape, random.pick({Layout::rows, Layout::scattered})).fill(term);
   };
-  const std::int64_t batches = out_.dense().batches;
+  const std::int64_t batches = r.batches();
   if (r.bias) make(bias_, *r.bias);
-  if (r.feature_scale) make(feature_scale_, {1, r.features, batches});
+  if (r.feature_scale) make(feature_scale_, {1, r.rows(), batches});
   if (r.token_scale) make(token_scale_, {r.tokens, 1, batches});
-  if (r.beta != 0 && r.beta_scale) make(beta_scale_, {1, r.features});
-  if (r.beta != 0 && !r.c_is_out) make(c_, {r.tokens, r.features, batches});
-  if (r.beta != 0 && r.c_is_out) out_.fill(term);
+  if (r.beta != 0 && r.beta_scale) make(beta_scale_, {1, r.rows()});
+  if (r.beta != 0 && !r.c_is_out) make(c_, {r.tokens, r.rows(), batches});
+  if ((r.beta != 0 && r.c_is_out) || r.residual == Recipe::Residual::is_out) out_.fill(term);
+  const Shape result{r.tokens, r.features, out_.dense().batches};
+  if (r.residual == Recipe::Residual::any) make(residual_, result);
+  if (r.residual == Recipe::Residual::like_out) residual_.emplace(device_, r.out_type, result, r.out_layout).fill(term);
+  if (!r.ends.empty()) {
+    ends_
+        .emplace(device_, random.pick({Type::int32, Type::int64}), Shape{1, batches},
+                 random.pick({Layout::rows, Layout::scattered}))
+        .fill([&](auto, auto, auto group) { return r.ends.at(group); });
+  }
   out_.upload();
 }
 
@@ -158,8 +193,16 @@ void Trial::quantize_weight() {
 
 Epilogue Trial::host_epilogue() const {
   const View c = recipe_.beta != 0 && recipe_.c_is_out ? out_.host_view() : view_of(c_);
-  return {recipe_.alpha,        recipe_.beta,      view_of(feature_scale_), view_of(token_scale_), view_of(bias_), c,
-          view_of(beta_scale_), recipe_.activation};
+  return {recipe_.alpha,
+          recipe_.beta,
+          view_of(feature_scale_),
+          view_of(token_scale_),
+          view_of(bias_),
+          c,
+          view_of(beta_scale_),
+          recipe_.activation,
+          recipe_.residual == Recipe::Residual::is_out ? out_.host_view() : view_of(residual_),
+          recipe_.gated ? recipe_.features : 0};
 }
 
 /// From the dense weight, so that the packed layout is under test too.
@@ -167,45 +210,66 @@ void Trial::work_out_ranges() {
   const Recipe& r = recipe_;
   const std::vector<double> weight = as_doubles(weight_), x = as_doubles(x_);
   const Epilogue epilogue = host_epilogue();
-  out_.for_each([&](std::int64_t batch, std::int64_t token, std::int64_t feature) {
-    const double* a = weight.data() + (batch % r.weight_batches * r.features + feature) * r.k;
+  const auto z_at = [&](std::int64_t batch, std::int64_t token, std::int64_t row) {
+    const double* a = weight.data() + (batch % r.weight_batches * r.rows() + row) * r.k;
     const double* b = x.data() + (batch % r.x_batches * r.tokens + token) * r.k;
     double sum = 0, magnitude = 0;
     for (std::int64_t i = 0; i < r.k; ++i) {
       sum += a[i] * b[i];
       magnitude += std::fabs(a[i] * b[i]);
     }
-    ranges_.push_back(range_for(sum, magnitude, epilogue, batch, token, feature));
+    return z_range(sum, magnitude, epilogue, batch, token, row);
+  };
+  // One more step in fp32, which may be fused with the one before.
+  const auto widened = [&](Range range, double magnitude) {
+    const double error =
+        r.out_type == Type::int32 && r.exact && is_piecewise_linear(r.activation.kind) ? 0 : magnitude * 0x1p-23;
+    return Range{range.least - error, range.most + error};
+  };
+  out_.for_each([&](std::int64_t batch, std::int64_t token, std::int64_t feature) {
+    if (!r.ends.empty()) batch = std::ranges::upper_bound(r.ends, token) - r.ends.begin();
+    if (batch == r.batches()) return ranges_.push_back({0, 0});
+    Range y = activated(z_at(batch, token, feature));
+    if (r.gated) {
+      const Range up = z_at(batch, token, r.features + feature);
+      const auto [least, most] =
+          std::minmax({y.least * up.least, y.least * up.most, y.most * up.least, y.most * up.most});
+      y = widened({least, most}, std::max(-least, most));
+    }
+    if (epilogue.residual.is_present()) {
+      const auto term = epilogue.residual.load<double>(batch, token, feature);
+      y = widened({y.least + term, y.most + term}, std::max(-y.least, y.most) + std::fabs(term));
+    }
+    ranges_.push_back({rounded(y.least, r.out_type), rounded(y.most, r.out_type)});
   });
 }
 
-Trial::Range Trial::range_for(double sum, double magnitude, const Epilogue& epilogue, std::int64_t batch,
-                              std::int64_t token, std::int64_t feature) const {
-  Epilogue affine = epilogue;
-  affine.activation = {};
-  const double value = affine.apply(sum, batch, token, feature), offset = affine.apply(0.0, batch, token, feature);
-  const double scale = std::fabs(affine.apply(1.0, batch, token, feature) - offset);
+Trial::Range Trial::z_range(double sum, double magnitude, const Epilogue& epilogue, std::int64_t batch,
+                            std::int64_t token, std::int64_t row) const {
+  const double value = epilogue.z(sum, batch, token, row), offset = epilogue.z(0.0, batch, token, row);
+  const double scale = std::fabs(epilogue.z(1.0, batch, token, row) - offset);
   double error = scale * magnitude * relative_sum_error(recipe_, device_);
   // The terms added are at most 2 and 4.
   if (!recipe_.exact && !epilogue.is_trivial()) error += (scale * std::fabs(sum) + 6) * 0x1p-21;
+  return {value - error, value + error};
+}
 
-  const Activation& activation = epilogue.activation;
-  auto [least, most] = std::minmax(
-      {activate(activation, value - error), activate(activation, value), activate(activation, value + error)});
+Trial::Range Trial::activated(Range z) const {
+  const Activation& activation = recipe_.activation;
+  const double value = (z.least + z.most) / 2, error = (z.most - z.least) / 2;
+  auto [least, most] =
+      std::minmax({activate(activation, z.least), activate(activation, value), activate(activation, z.most)});
   // Some activations turn at 0, and ReLU jumps just above its threshold.
   for (const double corner : {0.0, std::nextafter(double{activation.threshold}, INFINITY)}) {
     if (std::fabs(value - corner) >= error) continue;
     least = std::min(least, activate(activation, corner));
     most = std::max(most, activate(activation, corner));
   }
-  if (!is_piecewise_linear(activation.kind)) {
-    // A narrow output may get a quicker approximation, good to a third of fp16's last place.
-    const bool is_wide = size_of(recipe_.out_type) == 4;
-    const double slack = std::max(-least, most) * (is_wide ? 2e-6 : 3e-4) + (is_wide ? 2e-6 : 1e-4) + error * error;
-    least -= slack;
-    most += slack;
-  }
-  return {rounded(least, recipe_.out_type), rounded(most, recipe_.out_type)};
+  if (is_piecewise_linear(activation.kind)) return {least, most};
+  // A narrow output may get a quicker approximation, good to a third of fp16's last place.
+  const bool is_wide = size_of(recipe_.out_type) == 4;
+  const double slack = std::max(-least, most) * (is_wide ? 2e-6 : 3e-4) + (is_wide ? 2e-6 : 1e-4) + error * error;
+  return {least - slack, most + slack};
 }
 
 MultiplyOptions Trial::options(Kernel kernel, const std::optional<Plan>& plan) const {
@@ -220,13 +284,21 @@ MultiplyOptions Trial::options(Kernel kernel, const std::optional<Plan>& plan) c
           .activation = recipe_.activation,
           .fast = recipe_.fast,
           .kernel = kernel,
-          .plan = plan};
+          .plan = plan,
+          .residual = recipe_.residual == Recipe::Residual::is_out ? std::optional(out_.dense()) : dense_of(residual_),
+          .ends = dense_of(ends_),
+          .gated = recipe_.gated,
+          .workspace = workspace_ ? workspace_->data() : nullptr,
+          .workspace_bytes = workspace_ ? workspace_->size() : 0};
 }
 
 void Trial::multiply(MultiplyOptions options) const {
+  if (const auto ends = std::exchange(options.ends, {}))
+    return grouped_linear(x_.dense(), packed_.packed(), *ends, out_.dense(), options);
   if (!recipe_.on_left) return linear(x_.dense(), packed_.packed(), out_.dense(), options);
   std::swap(options.row_scale, options.col_scale);
-  for (auto* operand : {&options.c, &options.bias, &options.row_scale, &options.col_scale, &options.beta_scale}) {
+  for (auto* operand :
+       {&options.c, &options.bias, &options.row_scale, &options.col_scale, &options.beta_scale, &options.residual}) {
     if (*operand) *operand = (*operand)->transposed();
   }
   matmul(packed_.packed(), x_.dense().transposed(), out_.dense().transposed(), options);
@@ -247,7 +319,9 @@ testing::AssertionResult Trial::run(Kernel kernel, const std::optional<Plan>& pl
 
 testing::AssertionResult Trial::run_reference() {
   Bytes weight = packed_.buffer().read(), result = out_.host_bytes();
-  reference::multiply({packed_.view_of(weight), x_.host_view(), out_.view_of(result), host_epilogue()});
+  View out = out_.view_of(result);
+  out.batches = recipe_.batches();
+  reference::multiply({packed_.view_of(weight), x_.host_view(), out, host_epilogue(), false, view_of(ends_)});
   return judge(std::move(result));
 }
 

@@ -24,6 +24,15 @@ struct Recipe {
   std::optional<Shape> bias{};
   bool feature_scale = false, token_scale = false, beta_scale = false, c_is_out = false;
 
+  enum class Residual : std::uint8_t { none, like_out, is_out, any };
+  Residual residual = Residual::none;
+  bool gated = false, has_workspace = false;
+  std::vector<std::int64_t> ends{};  ///< A grouped product has one for each of the weight's batches.
+
+  [[nodiscard]] std::int64_t rows() const { return gated ? 2 * features : features; }
+  [[nodiscard]] std::int64_t batches() const { return std::max(weight_batches, x_batches); }
+  Recipe& group(std::vector<std::int64_t> group_ends);
+
   /// Draws everything but the sizes.
   static Recipe draw(Random& random, std::int64_t features, std::int64_t tokens, std::int64_t k);
 };
@@ -49,6 +58,7 @@ class Trial {
   [[nodiscard]] const Matrix& weight() const { return weight_; }
   [[nodiscard]] const PackedWeight& packed() const { return packed_; }
   [[nodiscard]] Matrix& out() { return out_; }
+  [[nodiscard]] Matrix& ends() { return ends_.value(); }  // NOLINT(bugprone-unchecked-optional-access)
 
  private:
   struct Range {
@@ -58,8 +68,9 @@ class Trial {
   void fill_operands(Random& random);
   void quantize_weight();
   void work_out_ranges();
-  [[nodiscard]] Range range_for(double sum, double magnitude, const Epilogue& epilogue, std::int64_t batch,
-                                std::int64_t token, std::int64_t feature) const;
+  [[nodiscard]] Range z_range(double sum, double magnitude, const Epilogue& epilogue, std::int64_t batch,
+                              std::int64_t token, std::int64_t row) const;
+  [[nodiscard]] Range activated(Range z) const;
   [[nodiscard]] Epilogue host_epilogue() const;
   [[nodiscard]] MultiplyOptions options(Kernel kernel, const std::optional<Plan>& plan) const;
   void multiply(MultiplyOptions options) const;
@@ -69,7 +80,8 @@ class Trial {
   Device device_;
   Matrix weight_, x_, out_;
   PackedWeight packed_;
-  std::optional<Matrix> bias_, feature_scale_, token_scale_, beta_scale_, c_;
+  std::optional<Matrix> bias_, feature_scale_, token_scale_, beta_scale_, c_, residual_, ends_;
+  std::optional<Buffer> workspace_;
   std::vector<Range> ranges_;
   Bytes accepted_;
 };
