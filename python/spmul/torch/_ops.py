@@ -15,12 +15,13 @@ from torch.nn import functional
 from spmul import _native
 from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError, DTypeError
-from spmul._core.operators import define, define_product, run_with_derivatives
+from spmul._core.operators import define_product, run_with_derivatives
 from spmul._structured.operators import expand
 from spmul._structured.settings import settings
+from spmul.torch._input_gradient import input_gradient
 from spmul.torch._tracing import needs_operator
 
-__all__ = ["expand", "linear", "multiply", "pack", "pruned_linear", "quantize_rows"]
+__all__ = ["expand", "linear", "multiply", "quantize_rows"]
 
 _SETTINGS = {dtype: settings(None, dtype, None, False, None) for dtype in TYPES}
 _TWO_OF_FOUR = 0
@@ -55,22 +56,7 @@ def multiply(
     return y
 
 
-class _Pack(NamedTuple):
-    """For a weight that is known to be 2:4. It does not wait for the GPU, so a CUDA graph can capture it."""
-
-    weight: Tensor
-
-    def run(self) -> Tensor:
-        packed, weight = self.describe(), self.weight.detach()
-        _native.Weight(packed, TYPES[weight.dtype], weight.shape, _TWO_OF_FOUR, 0, 0, False).compress(weight, False)
-        return packed
-
-    def describe(self) -> Tensor:
-        size = _native.packed_bytes(TYPES[self.weight.dtype], [*map(int, self.weight.shape)], _TWO_OF_FOUR, 0, 0)
-        return self.weight.new_empty(size, dtype=torch.uint8)
-
-
-def _empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+def empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     if x.dim() == 0 or x.shape[-1] != cols:
         raise ArgumentError(f"x is {list(x.shape)}, but the weight is [{rows}, {cols}]; expected {cols} columns")
     if dtype.itemsize > 1 and x.dtype != dtype:
@@ -78,7 +64,7 @@ def _empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tenso
     return x.new_empty((*x.shape[:-1], rows))
 
 
-def _weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
     tokens = math.prod(x.shape[:-1])
     return dy.reshape(tokens, dy.shape[-1]).T @ x.reshape(tokens, x.shape[-1])
 
@@ -100,7 +86,7 @@ class _Linear(NamedTuple):
         return multiply(*self)
 
     def describe(self) -> Tensor:
-        return _empty_product(self.x, self.rows, self.cols, self.x.dtype if self.bits else self.dtype)
+        return empty_product(self.x, self.rows, self.cols, self.x.dtype if self.bits else self.dtype)
 
     def saved(self, wanted: Container[str]) -> Container[str]:
         return ("packed", "scale", "x") if "scale" in wanted else ("packed", "scale")
@@ -108,9 +94,10 @@ class _Linear(NamedTuple):
     def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
         found = {"bias": dy} if "bias" in wanted else {}
         if "x" in wanted:
-            found["x"] = dy @ self._dense(self.scale, dy.dtype)
+            weight = self.packed, self.rows, self.cols, self.dtype, self.scale, self.bits, self.group_size
+            found["x"] = input_gradient(dy, *weight)
         if "scale" in wanted and self.scale is not None:
-            by_weight = _weight_gradient(dy.float(), self.x.float()) * self._dense(None, torch.float32)
+            by_weight = weight_gradient(dy.float(), self.x.float()) * self._dense(None, torch.float32)
             found["scale"] = by_weight.sum_to_size(self.scale.numel(), 1).reshape(self.scale.shape)
         return found
 
@@ -132,51 +119,11 @@ class _Linear(NamedTuple):
         return (weight if scale is None else weight.float() * scale.reshape(-1, 1)).to(dtype)
 
 
-class _PrunedLinear(NamedTuple):
-    """The same product from a dense weight that is known to be 2:4, and that may need a gradient."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def run(self) -> Tensor:
-        rows, cols = self.weight.shape
-        return multiply(self.x, _Pack(self.weight).run(), rows, cols, self.weight.dtype, self.bias, None)
-
-    def describe(self) -> Tensor:
-        rows, cols = self.weight.shape
-        return _empty_product(self.x, rows, cols, self.weight.dtype)
-
-    def saved(self, wanted: Container[str]) -> Container[str]:
-        return ("weight", "x") if "weight" in wanted else ("weight",)
-
-    def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
-        found = {"bias": dy} if "bias" in wanted else {}
-        if "x" in wanted:
-            found["x"] = dy @ self.weight
-        if "weight" in wanted:
-            found["weight"] = _weight_gradient(dy, self.x)
-        return found
-
-    def tangents(self, given: Mapping[str, Tensor]) -> Iterator[Tensor]:
-        if "x" in given:
-            yield _pruned_linear(given["x"].to(self.x.dtype), self.weight)
-        if "weight" in given:  # It need not be 2:4.
-            yield functional.linear(self.x, given["weight"].to(self.x.dtype))
-        if "bias" in given:
-            yield given["bias"]
-
-    def stacked(self) -> "_PrunedLinear":
-        return self
-
-
-pack = define("pack(Tensor weight) -> Tensor", _Pack)
 _linear = define_product(
     "linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias=None, Tensor? scale=None,"
     " int bits=0, int group_size=0) -> Tensor",
     _Linear,
 )
-_pruned_linear = define_product("pruned_linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", _PrunedLinear)
 
 
 def linear(
@@ -196,10 +143,3 @@ def linear(
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, bias, scale)):
         return run_with_derivatives(_Linear(x, packed, rows, cols, dtype, bias, scale, bits, group_size))
     return multiply(x, packed, rows, cols, dtype, bias, scale, bits, group_size)
-
-
-def pruned_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.ops.spmul.pruned_linear`, by the cheapest route that gives the same."""
-    if needs_operator(x):
-        return _pruned_linear(x, weight, bias)
-    return run_with_derivatives(_PrunedLinear(x, weight, bias))

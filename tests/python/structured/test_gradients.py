@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import spmul
 from derivatives import DERIVATIVES, TRACES, assert_agree, backward, compiled, dual_numbers, fx_graph, jit_trace, vmap
-from spmul.torch import _ops
+from spmul.torch import _ops, _training
 
 RELU = spmul.Activation("relu", threshold=0.1, upper_bound=1.5, scale=2)
 
@@ -66,7 +66,7 @@ def a_batch_on_the_right(draw):
 
 
 def a_frozen_layer(draw):
-    packed = _ops.pack(d := spmul.prune(draw(3, 8)))
+    packed = _training.pack(d := spmul.prune(draw(3, 8)))
     return (
         lambda x, b: _ops.linear(x, packed, 3, 8, torch.float32, b),
         lambda x, b: x @ d.T + b,
@@ -77,7 +77,7 @@ def a_frozen_layer(draw):
 def a_trainable_layer(draw):
     mask = spmul.prune(draw(3, 8)) != 0
     return (
-        lambda x, d, b: _ops.pruned_linear(x, d * mask, b),
+        lambda x, d, b: _training.pruned_linear(x, d * mask, b),
         lambda x, d, b: x @ (d * mask).T + b,
         [draw(2, 8), draw(3, 8), draw(3)],
     )
@@ -123,7 +123,10 @@ def test_the_scales_of_an_int8_product_have_derivatives(draw, use):
 @pytest.mark.parametrize("use", [backward, dual_numbers])
 def test_an_8_bit_layer_has_derivatives_for_its_input_and_scale(draw, device, use):
     d = spmul.prune((9 * draw(3, 8)).to(torch.int8))
-    packed, x = _ops.pack(d), torch.tensor([[127.0, -3, 5, 0, 9, 1, 2, 40]], device=device) / 128  # It rounds exactly.
+    packed, x = (
+        _training.pack(d),
+        torch.tensor([[127.0, -3, 5, 0, 9, 1, 2, 40]], device=device) / 128,
+    )  # It rounds exactly.
     ours = use(lambda x, f: _ops.linear(x, packed, 3, 8, torch.int8, None, f), (x, scale := draw(3, 1) / 9))
     torch.testing.assert_close(ours, use(lambda x, f: x @ (d * f).T, (x, scale)), rtol=0.02, atol=0.02)
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 import spmul
 from spmul import Sparse24
 from spmul._core.errors import PatternError
-from spmul.torch import _ops, _tracing
+from spmul.torch import _tracing, _training
 from spmul.torch._options import require_pruned
 from spmul.torch._storage.base import Held, Storage, Stored
 
@@ -63,7 +63,7 @@ class Trainable(Storage):
             groups = nn.functional.pad(mask, (0, -self.shape[1] % 4)).unflatten(1, (-1, 4))
             poison = torch.where((groups.sum(2, dtype=torch.uint8) > 2).any(), torch.nan, 0.0)
             bias = poison.expand(self.shape[0]) if bias is None else bias + poison
-        return _ops.pruned_linear(x, weight.to(x.dtype) if is_autocast else weight, bias)
+        return _training.pruned_linear(x, weight.to(x.dtype) if is_autocast else weight, bias)
 
     def _needs_check(self, mask: Tensor) -> bool:
         """The check waits for a GPU, so there it is made only after a change that PyTorch has counted."""
