@@ -1,6 +1,7 @@
 #include "product.hpp"
 
 #include <cmath>
+#include <functional>
 #include <limits>
 
 #include "slices.hpp"
@@ -63,10 +64,23 @@ Dense compact(const Strided& slice) {
   return matrix;
 }
 
+bool is_same_view(const Strided& a, const Strided& b) {
+  for (int axis = 0; axis < a.ndim(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return a.data == b.data && a.type == b.type;
+}
+
+/// Whether a GPU's fast kernels read `x` as it is, so that the usual call need not ask about a workspace.
+bool is_read_in_place(const Dense& x) {
+  const std::int64_t steps = (x.cols | x.row_stride | x.batch_stride) * size_of(x.type);
+  return x.type != Type::fp32 && x.col_stride == 1 && (reinterpret_cast<std::intptr_t>(x.data) | steps) % 16 == 0;
+}
+
 }  // namespace
 
 Product::Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out,
-                 const Settings& settings)
+                 const Settings& settings, nb::handle ends)
     : side_(side), weight_(weight), x_(Array::input(input, input_name)), has_tokens_(x_.ndim() > 1) {
   const int summed_axis = side == Side::left && has_tokens_ ? -2 : -1;
   if (x_.ndim() == 0 || x_.shape[summed_axis] != weight.shape()[-1]) {
@@ -78,7 +92,15 @@ Product::Product(Side side, Weight& weight, nb::handle input, const char* input_
          type_name(weight.type()));
   }
   if (is_input_scattered()) x_ = Array::input(x_.library->call("contiguous", x_.object), input_name);
-  shape_ = result_shape();
+  if (!ends.is_none()) ends_ = Array::input(ends, "ends");
+  shape_ = ends_ ? grouped_result_shape() : result_shape();
+  if (settings.gated) {
+    if (weight.shape()[-2] % 2 != 0) {
+      fail(Status::argument, "the gated weight is ", weight.shape(),
+           "; expected an even number of rows, the gate's and then as many more");
+    }
+    shape_[side == Side::left && has_tokens_ ? -2 : -1] /= 2;
+  }
 
   if (out.is_none()) {
     out_ = x_.empty_beside(shape_, settings.out_type == Type{} ? default_output(x_.type) : settings.out_type, "out");
@@ -97,6 +119,7 @@ Product::Product(Side side, Weight& weight, nb::handle input, const char* input_
 
   options_.activation = settings.activation;
   options_.fast = settings.fast;
+  options_.gated = settings.gated;
   options_.kernel = settings.kernel;
   options_.stream = x_.stream();
   if (settings.plan) options_.plan = if_suitable(*settings.plan, x_.device);
@@ -124,6 +147,27 @@ Axes Product::result_shape() const {
   }
   shape.push_back(weight_.shape()[-2]);
   if (has_tokens_) side_ == Side::left ? shape.push_back(x_.shape[-1]) : shape.insert(1, x_.shape[-2]);
+  return shape;
+}
+
+Axes Product::grouped_result_shape() const {
+  const Axes& weight = weight_.shape();
+  if (weight.size() != 3 || weight[0] == 0) {
+    fail(Status::argument, "the weight is ", weight, "; expected [groups, out, in], with at least one group");
+  }
+  if (x_.ndim() != 2) fail(Status::argument, x_.name, " is ", x_.shape, "; expected [rows, in]");
+  if (ends_->shape != weight.without_last(2)) {
+    fail(Status::argument, "ends is ", ends_->shape, "; expected ", weight.without_last(2), ", an end for each group");
+  }
+  Axes shape = x_.shape;
+  shape[-1] = weight[-2];
+  return shape;
+}
+
+Axes Product::sums_shape() const {
+  Axes shape = out_.shape;
+  shape[-1] = weight_.shape()[-2];
+  if (ends_) shape.insert(2, weight_.shape()[0]);
   return shape;
 }
 
@@ -163,7 +207,18 @@ void Product::set_bias(nb::handle bias) {
     const Type type = out_.type == Type::int32 ? Type::fp64 : Type::fp32;  // An int32 result is exact beyond 2^24.
     array = x_.library->call("scalar_beside", x_.object, to_number(bias, "bias"), static_cast<int>(type));
   }
-  add(bias_, Array::input(array, "bias"));
+  Array operand = Array::input(array, "bias");
+  if (side_ == Side::left) return add(bias_, std::move(operand));
+  // A group's bias, like that of a vector's result, has no axis of tokens.
+  const bool lacks_tokens = ends_ || !has_tokens_;
+  Axes shape = ends_ ? weight_.shape().without_last(1) : shape_;
+  shape[-1] = weight_.shape()[-2];
+  operand.broadcast_to(shape);
+  if (lacks_tokens) {
+    operand.insert_axis(1);
+    operand.broadcast_to(sums_shape());
+  }
+  bias_ = std::move(operand);
 }
 
 void Product::set_weight_scale(nb::handle scale) {
@@ -179,7 +234,7 @@ void Product::set_weight_scale(nb::handle scale) {
     array->broadcast_to(features);
     array->insert_axis(1);
   }
-  array->broadcast_to(out_.shape);
+  array->broadcast_to(sums_shape());
   feature_scale_ = std::move(array);
 }
 
@@ -215,6 +270,14 @@ void Product::set_addend(nb::handle beta, nb::handle c) {
   if (!c.is_none()) add(c_, Array::input(c, "c"));
 }
 
+void Product::set_residual(nb::handle residual) {
+  if (!residual.is_none()) add(residual_, Array::input(residual, "residual"));
+}
+
+std::array<std::optional<Array>*, 6> Product::epilogue_operands() {
+  return {&bias_, &feature_scale_, &token_scale_, &c_, &beta_scale_, &residual_};
+}
+
 void Product::join_streams(bool before) {
   if (x_.device.kind != SPMUL_CUDA) return;
   const auto join = [&](const Array& other) {
@@ -226,23 +289,58 @@ void Product::join_streams(bool before) {
   };
   join(weight_.buffer());
   join(out_);
-  for (const auto* operand : {&bias_, &feature_scale_, &token_scale_, &c_, &beta_scale_}) {
+  if (ends_) join(*ends_);
+  for (const auto* operand : epilogue_operands()) {
     if (*operand) join(**operand);
   }
 }
 
-/// Calls call(x, weight, out, options), as for spmul::linear, without the interpreter's lock.
+template <class Part>
+void Product::select_operands(Part part) {
+  const auto select = [&](const std::optional<Array>& operand) {
+    return operand ? std::optional(compact(part(*operand))) : std::nullopt;
+  };
+  options_.bias = select(bias_);
+  options_.col_scale = select(feature_scale_);
+  options_.row_scale = select(token_scale_);
+  options_.c = select(c_);
+  options_.beta_scale = select(beta_scale_);
+  options_.residual = select(residual_);
+}
+
+nb::object Product::offer_workspace(const Dense& x, const Packed& weight, const Dense& out) {
+  if (x.device.kind != SPMUL_CUDA || is_read_in_place(x)) return {};
+  const auto bytes = static_cast<std::int64_t>(workspace_bytes(x, weight, out, options_));
+  if (bytes == 0) return {};
+  // Both libraries' allocators are ordered on the current stream, so the scratch may be dropped before the work ends.
+  const Array scratch = x_.empty_beside({&bytes, 1}, Type::uint8, "workspace");
+  options_.workspace = scratch.data;
+  options_.workspace_bytes = bytes;
+  return scratch.object;
+}
+
 template <class Call>
-void Product::for_each_call(bool only_first, Call call) {
+void Product::call_for_groups(Call call) {
+  select_operands(std::identity());
+  options_.ends = ends_->matrix();
+  const Dense x = x_.matrix(), out = out_.matrix();
+  const Packed weight = weight_.packed(weight_.bytes());
+  const nb::object workspace = offer_workspace(x, weight, out);
+  const Unlocked released;
+  call(x, weight, out, options_);
+}
+
+template <class Call>
+void Product::call_for_slices(bool only_first, Call call) {
   Strided bytes = weight_.bytes();
   Axes stretched = out_.shape;
   stretched[-1] = bytes.shape[-1];
   bytes.insert_axis(1);
   bytes.broadcast_to(stretched);
 
-  std::array<Strided*, 8> operands{&out_, &x_, &bytes};
+  std::array<Strided*, 9> operands{&out_, &x_, &bytes};
   std::size_t count = 3;
-  for (auto* operand : {&bias_, &feature_scale_, &token_scale_, &c_, &beta_scale_}) {
+  for (auto* operand : epilogue_operands()) {
     if (*operand) operands[count++] = &**operand;
   }
   Slices slices({operands.data(), count}, 1);
@@ -252,34 +350,37 @@ void Product::for_each_call(bool only_first, Call call) {
   const std::int64_t calls = slices.count();
   if (calls > 1) {
     require_distinct_elements(out_);
-    const bool is_c_out = c_ && c_->data == out_.data && c_->type == out_.type && c_->strides == out_.strides;
     for (std::size_t i = 1; i < count; ++i) {
-      if (!is_c_out || operands[i] != &*c_) require_apart(out_, *operands[i]);
+      const bool may_be_out = (c_ && operands[i] == &*c_) || (residual_ && operands[i] == &*residual_);
+      if (!may_be_out || !is_same_view(out_, *operands[i])) require_apart(out_, *operands[i]);
     }
   }
 
-  join_streams(true);
-  {
+  nb::object workspace;
+  for (std::int64_t i = 0; i < (only_first ? std::min<std::int64_t>(calls, 1) : calls); ++i) {
+    const auto part = [&](const Strided& operand) { return slices.slice(operand, i); };
+    select_operands(part);
+    const Dense x = part(x_).matrix(), out = part(out_).matrix();
+    const Packed weight = weight_.packed(part(bytes));
+    if (!workspace.is_valid()) workspace = offer_workspace(x, weight, out);
     const Unlocked released;
-    for (std::int64_t i = 0; i < (only_first ? std::min<std::int64_t>(calls, 1) : calls); ++i) {
-      const auto part = [&](const std::optional<Array>& operand) {
-        return operand ? std::optional(compact(slices.slice(*operand, i))) : std::nullopt;
-      };
-      options_.bias = part(bias_);
-      options_.col_scale = part(feature_scale_);
-      options_.row_scale = part(token_scale_);
-      options_.c = part(c_);
-      options_.beta_scale = part(beta_scale_);
-      call(slices.slice(x_, i).matrix(), weight_.packed(slices.slice(bytes, i)), slices.slice(out_, i).matrix(),
-           options_);
-    }
+    call(x, weight, out, options_);
   }
+}
+
+/// Calls call(x, weight, out, options), as for spmul::linear, without the interpreter's lock.
+template <class Call>
+void Product::for_each_call(bool only_first, Call call) {
+  join_streams(true);
+  ends_ ? call_for_groups(call) : call_for_slices(only_first, call);
   join_streams(false);
   weight_.record_stream(x_, options_.stream);
 }
 
 nb::object Product::run() {
-  for_each_call(false, spmul::linear);
+  for_each_call(false, [](const Dense& x, const Packed& weight, const Dense& out, const MultiplyOptions& options) {
+    options.ends ? grouped_linear(x, weight, *options.ends, out, options) : linear(x, weight, out, options);
+  });
   return out_.object;
 }
 

@@ -12,6 +12,7 @@ struct Settings {
   bool fast = false;
   Kernel kernel = Kernel::automatic;
   std::optional<Plan> plan;
+  bool gated = false;
 };
 
 /// Where the weight stands: x @ w.T has it on the right, and w @ b on the left.
@@ -20,8 +21,9 @@ enum class Side : std::uint8_t { left, right };
 /// Collects the operands, each stretched to the result's shape, and then makes one of the three calls at the end.
 class Product {
  public:
-  Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out,
-          const Settings& settings);
+  /// With `ends`, the weight has a batch for each group of the input's rows.
+  Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out, const Settings& settings,
+          nb::handle ends = nb::none());
 
   // Each of these ignores None, and takes a number or an array.
   void set_bias(nb::handle bias);
@@ -29,6 +31,7 @@ class Product {
   void set_input_scale(nb::handle scale);
   void set_alpha(nb::handle alpha);
   void set_addend(nb::handle beta, nb::handle c);
+  void set_residual(nb::handle residual);
 
   nb::object run();
   std::string explain();
@@ -36,6 +39,9 @@ class Product {
 
  private:
   [[nodiscard]] Axes result_shape() const;
+  [[nodiscard]] Axes grouped_result_shape() const;
+  /// Of the values before the activation, as [..., tokens, the weight's rows]. Each group has its own.
+  [[nodiscard]] Axes sums_shape() const;
   [[nodiscard]] bool is_input_scattered() const;
 
   /// Gives the array, or multiplies a number into `factor`.
@@ -46,6 +52,17 @@ class Product {
   void orient(Strided& operand) const;
   void add(std::optional<Array>& slot, Array operand);
 
+  [[nodiscard]] std::array<std::optional<Array>*, 6> epilogue_operands();
+  /// Points the options at part(operand) for each of these operands.
+  template <class Part>
+  void select_operands(Part part);
+  /// Offers a workspace if the call has a use for one, and gives its owner.
+  nb::object offer_workspace(const Dense& x, const Packed& weight, const Dense& out);
+
+  template <class Call>
+  void call_for_groups(Call call);
+  template <class Call>
+  void call_for_slices(bool only_first, Call call);
   template <class Call>
   void for_each_call(bool only_first, Call call);
   void join_streams(bool before);
@@ -55,7 +72,7 @@ class Product {
   Array x_, out_;
   Axes shape_;              ///< The result's, as the caller sees it.
   bool has_tokens_ = true;  ///< False if the input is a vector.
-  std::optional<Array> bias_, feature_scale_, token_scale_, c_, beta_scale_;
+  std::optional<Array> bias_, feature_scale_, token_scale_, c_, beta_scale_, residual_, ends_;
   MultiplyOptions options_;
 };
 

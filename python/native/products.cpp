@@ -7,19 +7,23 @@ namespace {
 
 nb::str to_text(const std::string& text) { return nb::str(text.data(), text.size()); }
 
-/// Binds a function of spmul.linear's arguments, which ends by calling `finish` on their product.
+/// Binds a function of spmul.linear's arguments and a grouped product's ends, which ends by calling `finish` on their
+/// product.
 template <class Finish>
 void bind_like_linear(nb::module_& module, const char* name, Finish finish) {
   const auto function = [finish](nb::handle x, Weight& weight, const Settings& settings, nb::handle bias,
-                                 nb::handle weight_scale, nb::handle input_scale, nb::handle out) {
-    Product product(Side::right, weight, x, "x", out, settings);
+                                 nb::handle weight_scale, nb::handle input_scale, nb::handle out, nb::handle residual,
+                                 nb::handle ends) {
+    Product product(Side::right, weight, x, "x", out, settings, ends);
     product.set_bias(bias);
     product.set_weight_scale(weight_scale);
     product.set_input_scale(input_scale);
+    product.set_residual(residual);
     return finish(product);
   };
   const auto any = nb::arg().none();
-  module.def(name, function, any, nb::arg(), nb::arg(), any, any, any, any);
+  module.def(name, function, any, nb::arg(), nb::arg(), any, any, any, any, nb::arg() = nb::none(),
+             nb::arg() = nb::none());
 }
 
 nb::object multiply(nb::handle dense, Weight& weight, const Settings& settings, bool is_weight_left, nb::handle alpha,
@@ -32,12 +36,13 @@ nb::object multiply(nb::handle dense, Weight& weight, const Settings& settings, 
 }
 
 void make_settings(Settings* settings, int activation, float threshold, float upper_bound, float scale, int out_type,
-                   bool fast, int kernel, const char* plan) {
+                   bool fast, int kernel, const char* plan, bool gated) {
   new (settings) Settings{{static_cast<Activation::Kind>(activation), threshold, upper_bound, 1, scale},
                           static_cast<Type>(out_type),
                           fast,
                           static_cast<Kernel>(kernel),
-                          *plan == '\0' ? std::nullopt : std::optional(plan_from_json(plan))};
+                          *plan == '\0' ? std::nullopt : std::optional(plan_from_json(plan)),
+                          gated};
 }
 
 }  // namespace

@@ -39,18 +39,48 @@ class Settings:
         fast: bool,
         kernel: int,
         plan: str,
+        gated: bool,
         /,
     ) -> None: ...
 
 def check_plan_text(json: str, /) -> None: ...
+
+# With `ends`, these three are about grouped_linear: bias and weight_scale are then [groups, out] or [out].
 def linear(
-    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+    x: Any,
+    weight: Weight,
+    settings: Settings,
+    bias: Any,
+    weight_scale: Any,
+    input_scale: Any,
+    out: Any,
+    residual: Any = None,
+    ends: Any = None,
+    /,
 ) -> Any: ...
 def explain(
-    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+    x: Any,
+    weight: Weight,
+    settings: Settings,
+    bias: Any,
+    weight_scale: Any,
+    input_scale: Any,
+    out: Any,
+    residual: Any = None,
+    ends: Any = None,
+    /,
 ) -> str: ...
 def tune(
-    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, input_scale: Any, out: Any, /
+    x: Any,
+    weight: Weight,
+    settings: Settings,
+    bias: Any,
+    weight_scale: Any,
+    input_scale: Any,
+    out: Any,
+    residual: Any = None,
+    ends: Any = None,
+    /,
 ) -> tuple[str, float, float]: ...
 def matmul(
     dense: Any,

@@ -137,7 +137,10 @@ def _vmap(operator: Any, kind: Any, info: Any, axes: tuple[Any, ...], *arguments
     moved = [
         each.movedim(axis, 0) if isinstance(axis, int) else each for each, axis in zip(arguments, axes, strict=True)
     ]
-    can_stack = hasattr(kind, "stacked") and not any(is_mapped[1:]) and moved[0].ndim > 1
+    mapped = {name: each for name, each, varies in zip(kind._fields, moved, is_mapped, strict=False) if varies}
+    if "residual" in mapped and mapped["residual"].ndim == moved[0].ndim:  # Its new axis lines up with the result's.
+        del mapped["residual"]
+    can_stack = hasattr(kind, "stacked") and list(mapped) == [kind._fields[0]] and moved[0].ndim > 1
     if can_stack and (stacked := kind(*moved).stacked()) is not None:
         return operator(*stacked), 0
     pairs = list(zip(moved, is_mapped, strict=True))

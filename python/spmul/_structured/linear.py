@@ -37,13 +37,15 @@ def linear(
     activation: str | Activation | None = None,
     weight_scale: Array | float | None = None,
     input_scale: Array | float | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
     plan: Plan | None = None,
     fast: bool = False,
     kernel: str | None = None,
 ) -> Array:
-    """activation(input_scale * weight_scale * (x @ w.T) + bias), in one kernel on the current stream.
+    """activation(input_scale * weight_scale * (x @ w.T) + bias) + residual, in one kernel on the current stream.
 
     Args:
         x: [..., in], of the weight's type and on its device, with any strides.
@@ -52,18 +54,21 @@ def linear(
         activation: "relu", "gelu", "gelu_tanh", "silu" or an `Activation`.
         weight_scale: one number, or one for each output feature as [out] or [out, 1].
         input_scale: one number, or one for each token as [...] or [..., 1].
+        gated: `w` has 2h rows, the gate's first, and the result is activation(gate) * up, of width h. The bias and
+            `weight_scale` cover all 2h.
+        residual: has the result's shape, or broadcasts to it, in any real type.
         out_dtype: by default the type of `out`, or else that of `x`, but int32 for int8 and bfloat16 for fp8.
-        out: receives the result, and is returned. It may not overlap an input.
+        out: receives the result, and is returned. It may be `residual`, and may overlap no other input.
         plan: from `tune`.
         fast: permits TF32 for 1:2 weights, and fp8's short accumulator.
         kernel: asks for "narrow", "wide" or "mma" on a GPU.
     """
     if not isinstance(w, Sparse24) or w._is_transposed:
         raise _refusal(w)
-    if not (is_observed() and any(map(is_tensor, (x, bias, weight_scale, input_scale, out)))):
-        options = settings(activation, out_dtype, plan, fast, kernel)
+    if not (is_observed() and any(map(is_tensor, (x, bias, weight_scale, input_scale, out, residual)))):
+        options = settings(activation, out_dtype, plan, fast, kernel, gated)
         try:
-            return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, out)
+            return _native.linear(x, w._weight, options, bias, weight_scale, input_scale, out, residual)
         except GradientError:
             pass  # The extension has looked at every operand, which the usual call need then not do twice.
     load("spmul._structured.tensors")
@@ -75,6 +80,8 @@ def linear(
         bias=bias,
         weight_scale=weight_scale,
         input_scale=input_scale,
+        residual=residual,
+        gated=gated,
         activation=activation,
         out_dtype=out_dtype,
         out=out,
@@ -92,6 +99,8 @@ def explain(
     activation: str | Activation | None = None,
     weight_scale: Array | float | None = None,
     input_scale: Array | float | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
     plan: Plan | None = None,
@@ -99,9 +108,11 @@ def explain(
     kernel: str | None = None,
 ) -> str:
     """The kernel that `linear` would run with these arguments, and why. The wording may change between releases."""
-    options = settings(activation, out_dtype, plan, fast, kernel)
-    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
-    return _native.explain(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
+    options = settings(activation, out_dtype, plan, fast, kernel, gated)
+    x, bias, weight_scale, input_scale, out, residual = map(
+        _untracked, (x, bias, weight_scale, input_scale, out, residual)
+    )
+    return _native.explain(x, _weight_of(w), options, bias, weight_scale, input_scale, out, residual)
 
 
 def tune(
@@ -112,6 +123,8 @@ def tune(
     activation: str | Activation | None = None,
     weight_scale: Array | float | None = None,
     input_scale: Array | float | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
     fast: bool = False,
@@ -121,7 +134,9 @@ def tune(
 
     It waits for the GPU and writes to no argument, not even `out`.
     """
-    options = settings(activation, out_dtype, None, fast, kernel)
-    x, bias, weight_scale, input_scale, out = map(_untracked, (x, bias, weight_scale, input_scale, out))
-    text, tuned, by_default = _native.tune(x, _weight_of(w), options, bias, weight_scale, input_scale, out)
+    options = settings(activation, out_dtype, None, fast, kernel, gated)
+    x, bias, weight_scale, input_scale, out, residual = map(
+        _untracked, (x, bias, weight_scale, input_scale, out, residual)
+    )
+    text, tuned, by_default = _native.tune(x, _weight_of(w), options, bias, weight_scale, input_scale, out, residual)
     return Plan(text, tuned or None, by_default or None)

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from spmul import _native
-from spmul._core.activation import Activation, slope
-from spmul._core.arrays.torch_library import LIBRARY, TYPES
+from spmul._core.activation import Activation
+from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError
 from spmul._core.operators import define, define_product
+from spmul._structured.epilogue import result_tangent, result_width, slopes, sums_gradient
 from spmul._structured.plan import Plan
 from spmul._structured.settings import settings
 
@@ -79,20 +80,25 @@ class _Matmul(NamedTuple):
     family: str | None = None  # The option `kernel`. Inductor cannot pass an argument of that name.
     plan: str | None = None
     records_stream: bool = False  # For the buffer of a Sparse24, which may be dropped while a stream reads it.
+    gated: bool = False
+    residual: Tensor | None = None
 
     def run(self) -> Tensor:
         weight = _native.Weight(
             self.packed, TYPES[self.dtype], self.shape, self.pattern, self.bits, self.group_size, self.records_stream
         )
         plan = None if self.plan is None else Plan(self.plan)
-        options = settings(self._activation(), self.out_dtype, plan, self.fast, self.family)
+        options = settings(self._activation(), self.out_dtype, plan, self.fast, self.family, self.gated)
         if not self.is_left and self.alpha is self.beta is self.c is None:
-            y = _native.linear(self.x, weight, options, self.bias, self.weight_scale, self.input_scale, None)
-        elif self.weight_scale is self.input_scale is None:
+            scales = self.weight_scale, self.input_scale
+            y = _native.linear(self.x, weight, options, self.bias, *scales, None, self.residual)
+        elif self.weight_scale is self.input_scale is self.residual is None and not self.gated:
             beta = 0 if self.beta is self.c is None else self.beta
             y = _native.matmul(self.x, weight, options, self.is_left, self.alpha, beta, self.c, self.bias, None)
         else:
-            raise ArgumentError("weight_scale and input_scale do not go with is_left, alpha, beta or c")
+            raise ArgumentError(
+                "weight_scale, input_scale, gated and residual do not go with is_left, alpha, beta or c"
+            )
         return y  # type: ignore[no-any-return]
 
     def describe(self) -> Tensor:
@@ -103,35 +109,38 @@ class _Matmul(NamedTuple):
             raise ArgumentError(
                 f"x is {list(self.x.shape)}, but the weight is {list(self.shape)}; expected {cols} {what}"
             )
+        rows = result_width(rows, self.gated)
         inner = (rows, self.x.shape[-1]) if is_column else (*self.x.shape[-2:-1], rows)
         return self.x.new_empty((*torch.broadcast_shapes(self.x.shape[:-2], batches), *inner), dtype=self.out_dtype)
 
     def saved(self, wanted: Container[str]) -> Container[str]:
-        if self.activation is not None or any(
-            name in wanted for name in ("weight_scale", "input_scale", "alpha", "beta")
-        ):
-            return self._fields
+        if not self._is_linear() or any(name in wanted for name in ("weight_scale", "input_scale", "alpha", "beta")):
+            return set(self._fields) - {"residual"}
         return "packed", "weight_scale", "input_scale", "alpha", "beta"
 
     def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
-        found = {}
-        dz = dy.float() * self._slope() if self.activation else dy
+        found = {"residual": dy} if "residual" in wanted else {}
+        dz = dy if self._is_linear() else sums_gradient(dy.float(), self._slopes(), self.gated)
         for name in filter(wanted.__contains__, _OPERANDS):
-            gradient = self._times_other_factors(dz, name, dy.shape)
+            gradient = self._times_other_factors(dz, name, dz.shape)
             if name == "x":
                 gradient = self._times_weight(gradient)
             elif name not in ("c", "bias"):
                 given = getattr(self, name)
-                gradient = gradient.sum_to_size(self._aligned(name, given, dy.shape).shape).reshape(given.shape)
+                gradient = gradient.sum_to_size(self._aligned(name, given, dz.shape).shape).reshape(given.shape)
             found[name] = gradient
         return found
 
     def tangents(self, given: Mapping[str, Tensor]) -> Iterator[Tensor]:
-        shape = self.describe().shape
-        factor = self._slope() if self.activation else 1
+        shape = self._replace(gated=False).describe().shape
+        factors = None if self._is_linear() else self._slopes()
         for name, tangent in given.items():
+            if name == "residual":
+                yield tangent
+                continue
             change = self._bare(tangent) if name == "x" else self._aligned(name, tangent, shape).float()
-            yield self._times_other_factors(change, name, shape) * factor
+            change = self._times_other_factors(change, name, shape)
+            yield change if factors is None else result_tangent(change, factors, self.gated)
 
     def stacked(self) -> "_Matmul | None":
         by_row = (self.input_scale, self.alpha, self.beta)
@@ -145,11 +154,12 @@ class _Matmul(NamedTuple):
         upper_bound = math.inf if self.upper_bound is None else self.upper_bound
         return Activation(self.activation, threshold=self.threshold, upper_bound=upper_bound, scale=self.scale)
 
-    def _slope(self) -> Tensor:
-        activation = self._activation()
-        assert activation is not None
-        z = structured_matmul(*self._replace(activation=None, out_dtype=torch.float32, plan=None, family=None))
-        return slope(z, activation, LIBRARY)  # type: ignore[no-any-return]
+    def _is_linear(self) -> bool:
+        return self.activation is None and not self.gated
+
+    def _slopes(self) -> Tensor:
+        sums = self._replace(activation=None, gated=False, residual=None, out_dtype=torch.float32)
+        return slopes(structured_matmul(*sums._replace(plan=None, family=None)), self._activation(), self.gated)
 
     def _bare(self, x: Tensor) -> Tensor:
         """The product of `x` and the weight alone, in fp32."""
@@ -194,6 +204,6 @@ structured_matmul = define_product(
     " Tensor? bias=None, Tensor? weight_scale=None, Tensor? input_scale=None, bool fast=False, int bits=0,"
     " int group_size=0, int pattern=0, bool is_left=False, Tensor? alpha=None, Tensor? beta=None, Tensor? c=None,"
     " str? activation=None, float threshold=0.0, float? upper_bound=None, float scale=1.0, str? family=None,"
-    " str? plan=None, bool records_stream=False) -> Tensor",
+    " str? plan=None, bool records_stream=False, bool gated=False, Tensor? residual=None) -> Tensor",
     _Matmul,
 )

@@ -26,6 +26,8 @@ def _operand(given: Any, name: str, device: torch.device, dtype: torch.dtype) ->
         return None
     if find_library(given) is not None:
         return as_tensor(given)
+    if name == "residual":
+        raise DTypeError(f"residual is a {type(given).__name__}; expected a NumPy, PyTorch or CuPy array")
     if not isinstance(given, numbers.Real):
         raise DTypeError(f"{name} is a {type(given).__name__}; expected a real number or an array")
     number = require_double(given, name)
@@ -43,6 +45,7 @@ def multiply(
     w: Sparse24,
     *,
     is_left: bool = False,
+    gated: bool = False,
     activation: Any,
     out_dtype: Any,
     out: Any,
@@ -51,7 +54,7 @@ def multiply(
     kernel: str | None,
     **operands: Any,
 ) -> Tensor:
-    """`operands` are the bias, the scales and `c`, by the operator's names."""
+    """`operands` are the bias, the scales, `c` and the residual, by the operator's names."""
     if not isinstance(x, Tensor) or not isinstance(out, Tensor | None):
         raise not_tensors()
     dtype = LIBRARY.dtype(w._type)
@@ -92,6 +95,7 @@ def multiply(
         family=kernel,
         plan=text_of(plan) or None,
         records_stream=True,
+        gated=bool(gated),
         **named,
     )
     return y if out is None else write_result(y, out)
