@@ -1,10 +1,6 @@
 #include "api/general/matrix.hpp"
 
-#include <mutex>
 #include <utility>
-
-#include "cpu/general/backend.hpp"
-#include "cuda/backend.hpp"
 
 using namespace spmul;
 using namespace spmul::general;
@@ -12,103 +8,73 @@ using namespace spmul::general;
 namespace spmul::api {
 namespace {
 
-OwnedCsr kept(OwnedCsr matrix) {
-  for (Buffer* buffer : {&matrix.offsets, &matrix.columns, &matrix.values}) buffer->forget_stream();
-  return matrix;
-}
-
 /// Whether an array of `from` can be read as `to`, since the cast would leave its bits alone.
 bool shares_bits(Type from, Type to) {
   const bool are_integers = kind_of(from) == Kind::integer && kind_of(to) == Kind::integer;
   return from == to || (are_integers && size_of(from) == size_of(to));
 }
 
+std::shared_ptr<Pattern> take_pattern(const Engine& engine, OwnedCsr& matrix) {
+  engine.backend.wait(engine.context.queue);
+  return std::make_shared<Pattern>(engine, matrix);
+}
+
 }  // namespace
 
-Engine Engine::on(Queue queue, const Allocator& offered) {
-  const Backend& backend = queue.device.kind == SPMUL_CUDA ? cuda::general_backend() : cpu::general_backend();
-  return {backend, {queue, backend.allocator(offered)}};
-}
-
-void Engine::cast(const View& from, const View& to, bool conjugate) const {
-  if (!to.is_empty()) backend.combine(context, Combination::cast(from, to, conjugate));
-}
-
 Storage::Storage(const Engine& engine, OwnedCsr matrix)
-    : stored_(matrix.view()),
-      device_(engine.context.queue.device),
-      allocator_(engine.context.allocator),
+    : pattern_(take_pattern(engine, matrix)),
+      stored_(pattern_->side(engine.context.queue.stream, false).with_values(matrix.type, matrix.values.data())),
+      values_(std::move(matrix.values)),
       pending_(engine.backend.track_work()) {
+  values_.forget_stream();
+}
+
+Storage::Storage(const Engine& engine, std::shared_ptr<Pattern> pattern, bool side, Type type, Buffer values)
+    : Storage(engine.context.queue.stream, std::move(pattern), side, type, values.data()) {
   engine.backend.wait(engine.context.queue);
-  auto first = std::make_unique<Form>(Form{.key = {Key::Kind::matrix, false}});
-  first->matrix = kept(std::move(matrix));
-  forms_.add(std::move(first));
+  values_ = std::move(values);
+  values_.forget_stream();
+  pending_ = engine.backend.track_work();
 }
 
-const Storage::Form* Storage::Forms::find(const Key& key) const {
-  const Form* form = newest;
-  while (form != nullptr && form->key != key) form = form->older;
-  return form;
-}
+Storage::Storage(Stream stream, std::shared_ptr<Pattern> pattern, bool side, Type type, const void* values)
+    : pattern_(std::move(pattern)), side_(side), stored_(pattern_->side(stream, side).with_values(type, values)) {}
 
-const Storage::Form& Storage::Forms::add(std::unique_ptr<Form> form) {
-  form->older = newest;
-  return *(newest = form.release());
-}
-
-Storage::Forms::~Forms() {
-  for (const Form* form = newest; form != nullptr;) delete std::exchange(form, form->older);
-}
-
-template <class Fill>
-const Storage::Form& Storage::derived(Stream stream, const Key& key, Fill fill) {
-  if (const Form* found = forms_.find(key)) return *found;
-  const std::scoped_lock lock(mutex_);
-  if (const Form* found = forms_.find(key)) return *found;
-  const Engine maker = engine(stream);
-  maker.backend.require_can_wait(maker.context.queue, "the first use of a sparse matrix in each direction and type");
-  auto form = std::make_unique<Form>(Form{.key = key});
-  fill(maker, *form);
-  maker.backend.wait(maker.context.queue);
-  if (form->matrix) form->matrix = kept(*std::move(form->matrix));
-  form->values.forget_stream();
-  return forms_.add(std::move(form));
-}
-
-Csr Storage::side(Stream stream, bool transposed) {
-  const auto transpose = [&](const Engine& e, Form& form) { form.matrix = e.backend.transpose(e.context, stored_); };
-  return derived(stream, {Key::Kind::matrix, transposed}, transpose).matrix->view();
-}
-
-Csr Storage::form(Stream stream, bool transposed, Type type, bool conjugated) {
-  const Csr matrix = side(stream, transposed);
-  if (shares_bits(matrix.type, type) && !conjugated) return matrix.with_values(type, matrix.values);
-  const auto convert = [&](const Engine& e, Form& form) {
-    form.values = Buffer(e.context, matrix.entries, size_of(type));
-    e.cast(matrix.value_view(), row_major_view(form.values.data(), type, 1, matrix.entries), conjugated);
-  };
-  return matrix.with_values(type,
-                            derived(stream, {Key::Kind::values, transposed, type, conjugated}, convert).values.data());
-}
-
-const Analysis* Storage::analysis(Stream stream, bool transposed) {
-  const Csr matrix = side(stream, transposed);
-  const auto analyse = [&](const Engine& e, Form& form) { form.analysis = e.backend.analyse(e.context, matrix); };
-  return derived(stream, {Key::Kind::analysis, transposed}, analyse).analysis.get();
-}
-
-std::size_t Storage::bytes() const {
-  std::size_t total = 0;
-  for (const Form* form = forms_.newest; form != nullptr; form = form->older) {
-    if (const auto& matrix = form->matrix)
-      total += matrix->offsets.bytes() + matrix->columns.bytes() + matrix->values.bytes();
-    total += form->values.bytes() + (form->analysis ? form->analysis->bytes() : 0);
+Buffer Storage::derive_values(const Engine& engine, bool transposed, Type type, bool conjugated) {
+  Temporary converted;
+  if (!transposed || !shares_bits(stored_.type, type) || conjugated) {
+    converted = Temporary(engine, type, 1, stored_.entries);
+    engine.cast(stored_.value_view(), converted.view, conjugated);
+    if (!transposed) return std::move(converted.buffer);
   }
-  return total;
+  Buffer moved(engine.context, stored_.entries, size_of(type));
+  engine.backend.permute(engine.context, pattern_->into_side(engine.context.queue.stream, side(true)), type,
+                         converted.view.is_present() ? converted.view.data : stored_.values, moved.data());
+  return moved;
+}
+
+HeldCsr Storage::form(Stream stream, bool transposed, Type type, bool conjugated) {
+  if (shares_bits(stored_.type, type) && !transposed && !conjugated) {
+    // Kernels load a complex number at once, but the caller's need only be aligned as its parts are.
+    if (is_aligned(stored_.values, size_of(type))) return {stored_.with_values(type, stored_.values)};
+  }
+  const Csr matrix = pattern_->side(stream, side(transposed));
+  const Engine maker = engine(stream);
+  if (!owns_values()) {
+    Buffer values = derive_values(maker, transposed, type, conjugated);
+    return {matrix.with_values(type, values.data()), std::move(values)};
+  }
+  const Type kept = shares_bits(stored_.type, type) ? stored_.type : type;
+  const auto fill = [&](Forms::Form& form) { form.values = derive_values(maker, transposed, kept, conjugated); };
+  const Forms::Key key{Forms::Key::Kind::values, transposed, kept, conjugated};
+  return {matrix.with_values(type, forms_.get(maker, key, fill).values.data())};
 }
 
 void Storage::note_use(Stream stream) {
-  if (pending_) pending_->add({device_, stream});
+  if (pending_)
+    pending_->add({device(), stream});
+  else
+    pattern_->note_use(stream);
 }
 
 }  // namespace spmul::api

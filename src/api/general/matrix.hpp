@@ -1,80 +1,50 @@
 // What an spmul_sparse is.
 #pragma once
 
-#include <atomic>
-
-#include "core/general/backend.hpp"
-#include "core/general/fork_safe_mutex.hpp"
+#include "api/general/pattern.hpp"
 
 namespace spmul::api {
 
-/// A back end with the place where it runs.
-struct Engine {
-  const general::Backend& backend;
-  general::Context context;
-
-  /// `offered` may be empty.
-  static Engine on(Queue queue, const Allocator& offered);
-
-  void cast(const View& from, const View& to, bool conjugate) const;
+/// A matrix by rows for the length of a call. It holds its values if nothing else keeps them.
+struct HeldCsr : general::Csr {
+  general::Buffer scratch{};
 };
 
-/// The entries that all views of a matrix share, and the forms derived from them. A form is complete before anybody
-/// can see it, and never changes, so streams need no ordering among themselves, and readers no lock.
+/// A pattern with values, which all views of a matrix share. Values of its own never change, so the forms that are
+/// derived from them are kept. The caller's values may change between calls, so nothing is kept of those.
 class Storage {
  public:
   /// Waits for the work that fills `matrix`.
   Storage(const Engine& engine, general::OwnedCsr matrix);
+  /// Owns values for one side of a pattern, and waits for the work that fills them.
+  Storage(const Engine& engine, std::shared_ptr<Pattern> pattern, bool side, Type type, general::Buffer values);
+  /// Reads the caller's values, for one side of a pattern.
+  Storage(Stream stream, std::shared_ptr<Pattern> pattern, bool side, Type type, const void* values);
 
   [[nodiscard]] const general::Csr& stored() const { return stored_; }
-  [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] Engine engine(Stream stream) const { return Engine::on({device_, stream}, allocator_); }
-  [[nodiscard]] std::size_t bytes() const;
+  [[nodiscard]] bool owns_values() const { return values_.data() != nullptr; }
+  [[nodiscard]] const std::shared_ptr<Pattern>& pattern() const { return pattern_; }
+  /// The side of the pattern that is this matrix, or its transpose, by rows.
+  [[nodiscard]] bool side(bool transposed) const { return side_ != transposed; }
+  [[nodiscard]] Device device() const { return pattern_->device(); }
+  [[nodiscard]] Engine engine(Stream stream) const { return pattern_->engine(stream); }
+  [[nodiscard]] std::size_t bytes() const { return pattern_->bytes() + values_.bytes() + forms_.bytes(); }
 
-  general::Csr form(Stream stream, bool transposed, Type type, bool conjugated);
-  const general::Analysis* analysis(Stream stream, bool transposed);
+  HeldCsr form(Stream stream, bool transposed, Type type, bool conjugated);
+  const general::Analysis* analysis(Stream stream, bool transposed) {
+    return pattern_->analysis(stream, side(transposed));
+  }
 
   /// Keeps the memory alive for all that is on the stream now.
   void note_use(Stream stream);
 
  private:
-  /// What a form is: the matrix by rows, its values in another type, or its analysis.
-  struct Key {
-    enum class Kind : std::uint8_t { matrix, values, analysis } kind;
-    bool transposed;
-    Type type{};
-    bool conjugated = false;
+  general::Buffer derive_values(const Engine& engine, bool transposed, Type type, bool conjugated);
 
-    bool operator==(const Key&) const = default;
-  };
-
-  struct Form {
-    Key key;
-    std::optional<general::OwnedCsr> matrix;
-    general::Buffer values;
-    std::unique_ptr<general::Analysis> analysis;
-    const Form* older = nullptr;
-  };
-
-  /// A list that grows by one atomic store, so that a fork can come at any moment.
-  struct Forms {
-    std::atomic<const Form*> newest = nullptr;
-
-    [[nodiscard]] const Form* find(const Key& key) const;
-    const Form& add(std::unique_ptr<Form> form);
-    ~Forms();
-  };
-
-  /// The form for `key`. If there is none yet, fill(engine, form) makes it.
-  template <class Fill>
-  const Form& derived(Stream stream, const Key& key, Fill fill);
-
-  general::Csr side(Stream stream, bool transposed);
-
+  std::shared_ptr<Pattern> pattern_;
+  bool side_ = false;
   general::Csr stored_;
-  Device device_;
-  Allocator allocator_;
-  general::ForkSafeMutex mutex_;  ///< So that threads do not each make the same form.
+  general::Buffer values_;
   Forms forms_;
   std::unique_ptr<general::PendingWork> pending_;  ///< Last, so that it waits before the memory goes.
 };
@@ -110,7 +80,7 @@ struct spmul_sparse {
   }
 
   /// This view by rows, with values of `value_type`.
-  [[nodiscard]] spmul::general::Csr by_rows(spmul::Stream stream, spmul::Type value_type) const {
+  [[nodiscard]] spmul::api::HeldCsr by_rows(spmul::Stream stream, spmul::Type value_type) const {
     return storage->form(stream, transposed, value_type, conjugated && spmul::is_complex(type()));
   }
 

@@ -6,16 +6,6 @@ using namespace general;
 
 namespace {
 
-/// A row-major matrix that lasts for one call.
-struct Temporary {
-  Buffer buffer;
-  View view;
-
-  Temporary() = default;
-  Temporary(const Engine& engine, Type type, std::int64_t rows, std::int64_t cols)
-      : buffer(engine.context, rows * cols, size_of(type)), view(row_major_view(buffer.data(), type, rows, cols)) {}
-};
-
 /// Half-precision products that go on to be scaled or widened are kept in fp32, so that they are rounded only once.
 Type unrounded(Type compute_type) { return is_half(compute_type) ? Type::fp32 : compute_type; }
 
@@ -23,7 +13,7 @@ void multiply_sparse_by_dense(const Engine& engine, const spmul_sparse& a, const
   const Type type = scaling.out.type;
   Stream stream = engine.context.queue.stream;
   const UseScope use(a.storage.get(), stream);
-  const Csr matrix = a.by_rows(stream, type);
+  const HeldCsr matrix = a.by_rows(stream, type);
   const Analysis* analysis = a.storage->analysis(stream, a.transposed);
   Temporary converted;
   if (b.dense.type != type || b.conjugate_dense) {
@@ -132,7 +122,7 @@ spmul_sparse multiply_into_sparse(const GeneralProduct& product) {
   rescale(engine, result.matrix, product.alpha, arithmetic, c ? arithmetic : type);
   if (c) {
     const UseScope use(c->sparse.storage.get(), product.stream);
-    const Csr addend = (result.transposed ? c->transposed() : *c).sparse.by_rows(product.stream, c->type());
+    const HeldCsr addend = (result.transposed ? c->transposed() : *c).sparse.by_rows(product.stream, c->type());
     const Buffer values = scaled_values(engine, addend, product.beta, arithmetic, arithmetic);
     result.matrix =
         engine.backend.add(engine.context, result.matrix.view(), addend.with_values(arithmetic, values.data()));

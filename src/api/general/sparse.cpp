@@ -110,7 +110,7 @@ spmul_status spmul_sparse_export(const spmul_sparse* matrix, const spmul_sparse_
 
     const UseScope use(m.storage.get(), stream);
     const Engine engine = m.storage->engine(stream);
-    const Csr source = m.storage->form(stream, m.transposed != by_columns, m.type(), false);
+    const HeldCsr source = m.storage->form(stream, m.transposed != by_columns, m.type(), false);
     engine.backend.export_indices(engine.context, source, target);
     engine.cast(source.value_view(), row_major_view(target.values, target.type, 1, entries), m.conjugated);
   });

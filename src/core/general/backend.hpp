@@ -33,7 +33,10 @@ class Backend {
   [[nodiscard]] virtual OwnedCsr from_dense(const Context& context, const View& dense) const = 0;
   /// Both have one type.
   virtual void to_dense(const Context& context, const Csr& matrix, const View& dense) const = 0;
+  /// Reads no values. The result's are the positions that its entries have in `matrix`, of position_type.
   [[nodiscard]] virtual OwnedCsr transpose(const Context& context, const Csr& matrix) const = 0;
+  virtual void permute(const Context& context, const Permutation& order, Type type, const void* from,
+                       void* to) const = 0;
   /// Both have one type and shape. The pattern is the union of theirs.
   [[nodiscard]] virtual OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const = 0;
   virtual void combine(const Context& context, const Combination& combination) const = 0;

@@ -6,7 +6,7 @@
 
 namespace spmul::general {
 
-/// Zero-based, with each row's columns sorted and unique. The arrays are Buffers, and so aligned.
+/// Zero-based, with each row's columns sorted and unique. Each array is aligned to its elements' size.
 struct Csr {
   Type type{};
   std::int64_t rows = 0, cols = 0, entries = 0;
@@ -45,6 +45,13 @@ struct OwnedCsr {
   [[nodiscard]] Csr view() const {
     return {type, rows, cols, entries, offsets.data<std::int64_t>(), columns.data<std::int32_t>(), values.data()};
   }
+
+  [[nodiscard]] std::size_t bytes() const { return offsets.bytes() + columns.bytes() + values.bytes(); }
+
+  /// As Buffer's.
+  void forget_stream() {
+    for (Buffer* buffer : {&offsets, &columns, &values}) buffer->forget_stream();
+  }
 };
 
 /// One of the caller's index arrays, read and written as zero-based.
@@ -71,6 +78,19 @@ struct Indices {
     else
       static_cast<std::int32_t*>(data)[position] = static_cast<std::int32_t>(index + base);
   }
+};
+
+/// The narrowest type of index that can number that many entries.
+constexpr Type position_type(std::int64_t entries) { return entries > INT32_MAX ? Type::int64 : Type::int32; }
+
+/// Element i comes from element sources[i]; in the inverse, it goes there.
+struct Permutation {
+  Indices sources;
+  std::int64_t count = 0;
+  bool is_inverse = false;
+
+  [[nodiscard]] SPMUL_HOST_DEVICE std::int64_t from(std::int64_t i) const { return is_inverse ? i : sources.raw(i); }
+  [[nodiscard]] SPMUL_HOST_DEVICE std::int64_t to(std::int64_t i) const { return is_inverse ? sources.raw(i) : i; }
 };
 
 /// The caller's CSR or COO arrays, whose sizes have been checked but not their contents.

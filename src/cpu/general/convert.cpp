@@ -88,23 +88,33 @@ void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, con
 }
 
 OwnedCsr GeneralBackend::transpose(const Context& context, const Csr& matrix) const {
-  OwnedCsr result(context, matrix.type, matrix.cols, matrix.rows);
+  OwnedCsr result(context, position_type(matrix.entries), matrix.cols, matrix.rows);
   result.allocate_entries(context, matrix.entries);
   // A counting sort. Each row is filled from its end, which leaves its offset at its start.
   auto* offsets = result.offsets.data<std::int64_t>();
   std::fill_n(offsets, result.rows + 1, 0);
   for (std::int64_t at = 0; at < matrix.entries; ++at) ++offsets[matrix.columns[at]];
   std::partial_sum(offsets, offsets + result.rows + 1, offsets);
-  visit_element_type(matrix.type, [&]<class T>() {
-    for (std::int64_t row = matrix.rows - 1; row >= 0; --row) {
-      for (std::int64_t at = matrix.offsets[row]; at < matrix.offsets[row + 1]; ++at) {
-        const std::int64_t to = --offsets[matrix.columns[at]];
-        result.columns.data<std::int32_t>()[to] = static_cast<std::int32_t>(row);
-        result.values.data<T>()[to] = matrix.values_as<T>()[at];
-      }
+  const Indices positions{result.values.data(), result.type == Type::int64};
+  for (std::int64_t row = matrix.rows - 1; row >= 0; --row) {
+    for (std::int64_t at = matrix.offsets[row]; at < matrix.offsets[row + 1]; ++at) {
+      const std::int64_t to = --offsets[matrix.columns[at]];
+      result.columns.data<std::int32_t>()[to] = static_cast<std::int32_t>(row);
+      positions.set(to, at);
     }
-  });
+  }
   return result;
+}
+
+void GeneralBackend::permute(const Context& /*context*/, const Permutation& order, Type type, const void* from,
+                             void* to) const {
+  visit_element_type(type, [&]<class T>() {
+    for_each_range(order.count, 1, [=](Range range) {
+      for (std::int64_t i = range.begin; i < range.end; ++i) {
+        static_cast<T*>(to)[order.to(i)] = static_cast<const T*>(from)[order.from(i)];
+      }
+    });
+  });
 }
 
 OwnedCsr GeneralBackend::add(const Context& context, const Csr& a, const Csr& b) const {

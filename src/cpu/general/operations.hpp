@@ -20,6 +20,8 @@ class GeneralBackend final : public general::Backend {
   [[nodiscard]] OwnedCsr from_dense(const Context& context, const View& dense) const override;
   void to_dense(const Context& context, const Csr& matrix, const View& dense) const override;
   [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override;
+  void permute(const Context& context, const general::Permutation& order, Type type, const void* from,
+               void* to) const override;
   [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override;
 
   // combine.cpp

@@ -30,6 +30,7 @@ void find_offsets(const Context& context, const LooseEntries& sorted, const std:
       });
 }
 
+/// Null values stand for the positions 0, 1, 2 and so on, in int32.
 OwnedCsr gather_unique(const Context& context, const LooseEntries& sorted, const std::int32_t* order, Type type,
                        const void* values) {
   OwnedCsr result(context, type, sorted.rows, sorted.cols);
@@ -40,7 +41,10 @@ OwnedCsr gather_unique(const Context& context, const LooseEntries& sorted, const
   void* gathered = result.values.data();
   for_each_index(context, sorted.count, [=, format = sorted.format] __device__(std::int64_t i) {
     columns[i] = format.col(keys[i]);
-    copy_element(type, gathered, i, values, order[i]);
+    if (values == nullptr)
+      static_cast<std::int32_t*>(gathered)[i] = order[i];
+    else
+      copy_element(type, gathered, i, values, order[i]);
   });
   return result;
 }
@@ -182,7 +186,7 @@ OwnedCsr transpose(const Context& context, const Csr& matrix) {
   write_keys(context, matrix, true, entries.format, entries.keys.data());
   // The new columns are in order already, and the sort is stable.
   const Scratch<std::int32_t> order = sort_entries(context, entries, entries.format.col_bits);
-  return gather_unique(context, entries, order.data(), matrix.type, matrix.values);
+  return gather_unique(context, entries, order.data(), Type::int32, nullptr);
 }
 
 OwnedCsr add(const Context& context, const Csr& a, const Csr& b) {

@@ -29,6 +29,9 @@ class GeneralBackend final : public Backend {
   [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override {
     return on_its_gpu(device::transpose, context, matrix);
   }
+  void permute(const Context& context, const Permutation& order, Type type, const void* from, void* to) const override {
+    on_its_gpu(device::permute, context, order, type, from, to);
+  }
   [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override {
     return on_its_gpu(device::add, context, a, b);
   }

@@ -1,4 +1,4 @@
-// Conversions that keep the order of the entries: to the caller's arrays, to and from dense, and between types.
+// Conversions that need no sort: to the caller's arrays, to and from dense, between types, and by a known permutation.
 #include <cstdlib>
 
 #include "cuda/general/launch.cuh"
@@ -62,6 +62,23 @@ __global__ void collect_nonzeros(View dense, std::int64_t* starts, std::int64_t*
   if (columns == nullptr && lane == 0) starts[warp] = next;
 }
 
+constexpr int permute_threads = 256, moves_per_thread = 4;
+
+/// A move is two loads, one after the other, so each thread has several on their way.
+template <class T>
+__global__ void __launch_bounds__(permute_threads) permute_kernel(Permutation order, const T* from, T* to) {
+  const std::int64_t first = std::int64_t{blockIdx.x} * permute_threads * moves_per_thread + threadIdx.x;
+  T moved[moves_per_thread];
+#pragma unroll
+  for (int k = 0; k < moves_per_thread; ++k) {
+    moved[k] = from[order.from(min(first + k * permute_threads, order.count - 1))];
+  }
+#pragma unroll
+  for (int k = 0; k < moves_per_thread; ++k) {
+    if (const std::int64_t i = first + k * permute_threads; i < order.count) to[order.to(i)] = moved[k];
+  }
+}
+
 }  // namespace
 
 void export_indices(const Context& context, const Csr& matrix, const ForeignArrays& arrays) {
@@ -100,6 +117,13 @@ void to_dense(const Context& context, const Csr& matrix, const View& dense) {
   });
   for_each_index(context, matrix.entries, [=] __device__(std::int64_t i) {
     copy_element(matrix.type, dense.data, dense.offset(0, row_holding(matrix, i), matrix.columns[i]), matrix.values, i);
+  });
+}
+
+void permute(const Context& context, const Permutation& order, Type type, const void* from, void* to) {
+  visit_element_type(type, [&]<class T>() {
+    launch(context, permute_kernel<T>, ceil_div(order.count, permute_threads * moves_per_thread), permute_threads,
+           order, static_cast<const T*>(from), static_cast<T*>(to));
   });
 }
 

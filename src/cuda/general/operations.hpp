@@ -12,6 +12,7 @@ OwnedCsr add(const Context& context, const Csr& a, const Csr& b);
 void export_indices(const Context& context, const Csr& matrix, const ForeignArrays& arrays);
 OwnedCsr from_dense(const Context& context, const View& dense);
 void to_dense(const Context& context, const Csr& matrix, const View& dense);
+void permute(const Context& context, const Permutation& order, Type type, const void* from, void* to);
 void combine(const Context& context, const Combination& combination);
 
 std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix);

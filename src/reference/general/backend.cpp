@@ -128,10 +128,22 @@ void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, con
 }
 
 OwnedCsr GeneralBackend::transpose(const Context& context, const Csr& matrix) const {
+  const Type type = position_type(matrix.entries);
+  const Buffer positions(context, matrix.entries, size_of(type));
+  for (std::int64_t i = 0; i < matrix.entries; ++i) Indices{positions.data(), type == Type::int64}.set(i, i);
   std::vector<Entry> entries;
-  append_entries(matrix, entries);
+  append_entries(matrix.with_values(type, positions.data()), entries);
   for (Entry& entry : entries) std::swap(entry.row, entry.col);
-  return assemble(context, matrix.type, matrix.cols, matrix.rows, std::move(entries));
+  return assemble(context, type, matrix.cols, matrix.rows, std::move(entries));
+}
+
+void GeneralBackend::permute(const Context& /*context*/, const Permutation& order, Type type, const void* from,
+                             void* to) const {
+  visit_element_type(type, [&]<class T>() {
+    for (std::int64_t i = 0; i < order.count; ++i) {
+      static_cast<T*>(to)[order.to(i)] = static_cast<const T*>(from)[order.from(i)];
+    }
+  });
 }
 
 OwnedCsr GeneralBackend::add(const Context& context, const Csr& a, const Csr& b) const {

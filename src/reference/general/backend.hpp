@@ -16,6 +16,8 @@ class GeneralBackend : public general::Backend {
   [[nodiscard]] OwnedCsr from_dense(const Context& context, const View& dense) const override;
   void to_dense(const Context& context, const Csr& matrix, const View& dense) const override;
   [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override;
+  void permute(const Context& context, const general::Permutation& order, Type type, const void* from,
+               void* to) const override;
   [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override;
   void combine(const Context& context, const general::Combination& combination) const override;
   void multiply_dense(const Context& context, const Csr& a, const general::Analysis* analysis, const View& b,

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "core/general/backend.hpp"
+
+namespace spmul::api {
+
+/// A back end with the place where it runs.
+struct Engine {
+  const general::Backend& backend;
+  general::Context context;
+
+  /// `offered` may be empty.
+  static Engine on(Queue queue, const Allocator& offered);
+
+  void cast(const View& from, const View& to, bool conjugate) const;
+};
+
+/// A row-major matrix that lasts for one call.
+struct Temporary {
+  general::Buffer buffer;
+  View view;
+
+  Temporary() = default;
+  Temporary(const Engine& engine, Type type, std::int64_t rows, std::int64_t cols)
+      : buffer(engine.context, rows * cols, size_of(type)),
+        view(general::row_major_view(buffer.data(), type, rows, cols)) {}
+};
+
+}  // namespace spmul::api
