@@ -23,6 +23,7 @@ from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._io.checkpoint import load, save
 from spmul._io.matrices import read_matrix, write_matrix
 from spmul._matmul import matmul
+from spmul._structured.grouped import grouped_linear
 from spmul._structured.linear import explain, linear, tune
 from spmul._structured.plan import Plan
 from spmul._structured.weight import Sparse24, compress, is_pruned, prune, quantize
@@ -48,6 +49,7 @@ __all__ = [
     "as_sparse",
     "compress",
     "explain",
+    "grouped_linear",
     "is_pruned",
     "linear",
     "load",

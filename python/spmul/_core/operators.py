@@ -40,7 +40,10 @@ class Call(Protocol):
 
 
 class Product(Call, Protocol):
-    """Its first argument is the dense factor."""
+    """Its first argument is the dense factor.
+
+    It may also have `unfused()`, which gives the result in other operators, or None, when a derivative is wanted.
+    """
 
     def saved(self, wanted: Container[str]) -> Container[str]:
         """The names of the tensors that `gradients` reads."""
@@ -102,6 +105,10 @@ def run_with_derivatives(call: Product) -> Tensor:
     return _Differentiated.apply(call, call.run, *call)
 
 
+def wants_derivative(*arguments: Any) -> bool:
+    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _any_requires_grad(*arguments))
+
+
 class _AutogradKernel:
     # A compiled graph can enter a dual level without telling Python, but its trace has passed here in one before.
     has_seen_dual_level = False
@@ -113,6 +120,8 @@ class _AutogradKernel:
         call, below = self._kind(*arguments), keys & torch._C._after_autograd_keyset
         if forward_ad._current_level >= 0:
             _AutogradKernel.has_seen_dual_level = True
+        if hasattr(call, "unfused") and wants_derivative(*arguments) and (y := call.unfused()) is not None:
+            return y  # type: ignore[no-any-return]
         if below.highestPriorityTypeId() in _DEVICE_KEYS:  # Going on by the dispatcher would double the host's time.
             is_differentiated = self.has_seen_dual_level or (torch.is_grad_enabled() and _any_requires_grad(*arguments))
             return run_with_derivatives(call) if is_differentiated else call.run()

@@ -13,6 +13,7 @@ from spmul._core.arrays.torch_library import LIBRARY, as_tensor
 from spmul._core.errors import ArgumentError, DTypeError, GradientError, require_double
 from spmul._core.operators import not_tensors, write_result
 from spmul._core.tracing import needs_gradient
+from spmul._structured import grouped_operator
 from spmul._structured.operators import structured_matmul
 from spmul._structured.plan import Plan, text_of
 from spmul._structured.weight import PATTERNS, Sparse24
@@ -54,7 +55,7 @@ def multiply(
     kernel: str | None,
     **operands: Any,
 ) -> Tensor:
-    """`operands` are the bias, the scales, `c` and the residual, by the operator's names."""
+    """`operands` are the bias, the scales, `c`, the residual and the groups' ends, by the operator's names."""
     if not isinstance(x, Tensor) or not isinstance(out, Tensor | None):
         raise not_tensors()
     dtype = LIBRARY.dtype(w._type)
@@ -81,21 +82,11 @@ def multiply(
         named.update(upper_bound=None if given.upper_bound == math.inf else float(given.upper_bound))
     if x.is_cuda and not isinstance(w._buffer, Tensor) and (owner := library_of(w._buffer)).gpu(w._buffer) is not None:
         owner.record_stream(w._buffer)  # The operator can tell only PyTorch's allocator.
-    y = structured_matmul(
-        x,
-        as_tensor(w._buffer),
-        w._shape,
-        dtype,
-        out_dtype,
-        fast=bool(fast),
-        bits=w.bits or 0,
-        group_size=w.group_size or 0,
-        pattern=PATTERNS[w.pattern],
-        is_left=is_left,
-        family=kernel,
-        plan=text_of(plan) or None,
-        records_stream=True,
-        gated=bool(gated),
-        **named,
-    )
+    named.update(bits=w.bits or 0, group_size=w.group_size or 0, pattern=PATTERNS[w.pattern], records_stream=True)
+    named.update(fast=bool(fast), family=kernel, plan=text_of(plan) or None, gated=bool(gated))
+    factors = x, as_tensor(w._buffer), w._shape, dtype, out_dtype
+    if "ends" in named:
+        y = grouped_operator.multiply(grouped_operator.Grouped(*factors, **named))
+    else:
+        y = structured_matmul(*factors, is_left=is_left, **named)
     return y if out is None else write_result(y, out)
