@@ -37,11 +37,11 @@
 namespace spmul::cpu {
 
 /// Each includes those before it.
-enum class InstructionSet { portable, avx2, avx512 };
+enum class InstructionSet { portable, avx2, avx512, amx };
 
 const char* name_of(InstructionSet set);
 
-/// The widest set that this processor and its operating system run.
+/// The widest set that this processor has.
 InstructionSet widest_instruction_set();
 
 /// What a value of SPMUL_CPU asks for. Throws if it names no set, or one wider than `widest`.
@@ -49,6 +49,10 @@ InstructionSet choose_instruction_set(const char* setting, InstructionSet widest
 
 /// The set whose kernels run: the widest, or the one that SPMUL_CPU named when this first succeeded.
 InstructionSet instruction_set();
+
+/// Whether instruction_set() is amx, and Linux lets the process use it. Its leave makes every signal stack need 8 KiB
+/// more, so it is asked for here, when a product first wants it.
+bool may_use_amx();
 
 /// Overrides that choice while it lives, for tests. Throws if the processor lacks the set.
 class ForcedInstructionSet {

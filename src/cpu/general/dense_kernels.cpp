@@ -178,6 +178,7 @@ template <class Function>
 auto visit_target_and_sum(Type sum, Function function) {
   return visit_sum_type(sum, [&]<class Sum>() {
     switch (instruction_set()) {
+      case InstructionSet::amx:
       case InstructionSet::avx512: return function.template operator()<Avx512Target, Sum>();
       case InstructionSet::avx2: return function.template operator()<Avx2Target, Sum>();
       default: return function.template operator()<PortableTarget, Sum>();

@@ -5,22 +5,30 @@
 
 namespace spmul::cpu::SPMUL_TARGET {
 
-/// Up to a vector of neighbouring outputs.
-struct Span {
+/// Up to `lanes` runs of outputs side by side, each of up to a vector. Each operand's type and strides are looked at
+/// once for all of them.
+struct Patch {
   std::int64_t batch, token, feature;
-  int count;
+  int runs, length;
   bool is_along_tokens;
 
-  [[nodiscard]] std::int64_t start(const View& view) const { return view.offset(batch, token, feature); }
-  [[nodiscard]] std::int64_t step(const View& view) const {
+  template <class T>
+  [[nodiscard]] T* corner(const View& view) const {
+    return &view.at<T>(batch, token, feature);
+  }
+  [[nodiscard]] std::int64_t along(const View& view) const {
     return is_along_tokens ? view.row_stride : view.col_stride;
+  }
+  [[nodiscard]] std::int64_t across(const View& view) const {
+    return is_along_tokens ? view.col_stride : view.row_stride;
   }
 };
 
-inline Floats read(const View& view, const Span& span) {
-  const std::int64_t start = span.start(view), step = span.step(view);
+using Square = Floats[lanes];
+
+inline Floats read_run(const View& view, std::int64_t start, std::int64_t step, int length) {
   if (step == 0) return splat(load_real<float>(view.data, view.type, start));
-  if (step == 1 && span.count == lanes) {
+  if (step == 1 && length == lanes) {
     switch (view.type) {
       case Type::fp32: return load_floats(static_cast<const float*>(view.data) + start);
       case Type::bf16: return load_floats(static_cast<const Bf16*>(view.data) + start);
@@ -30,74 +38,108 @@ inline Floats read(const View& view, const Span& span) {
     }
   }
   float values[lanes]{};
-  for (int i = 0; i < span.count; ++i) values[i] = load_real<float>(view.data, view.type, start + i * step);
+  for (int i = 0; i < length; ++i) values[i] = load_real<float>(view.data, view.type, start + i * step);
   return load<Floats>(values);
 }
 
+[[gnu::noinline]] inline void read(const View& view, const Patch patch, Square& values) {
+  const std::int64_t start = view.offset(patch.batch, patch.token, patch.feature), across = patch.across(view);
+  Floats run{};
+  for (int i = 0; i < patch.runs; ++i) {
+    if (i == 0 || across != 0) run = read_run(view, start + i * across, patch.along(view), patch.length);
+    values[i] = run;
+  }
+}
+
 template <class T>
-void write_as(const View& out, const Span& span, Floats values) {
-  T* start = static_cast<T*>(out.data) + span.start(out);
-  const std::int64_t step = span.step(out);
-  if (step == 1 && span.count == lanes) return store_floats(start, values);
-  T narrowed[lanes];
-  store_floats(narrowed, values);
-  for (int i = 0; i < span.count; ++i) start[i * step] = narrowed[i];
+void write_as(const View& out, const Patch patch, const Square& values) {
+  T* corner = patch.corner<T>(out);
+  const std::int64_t along = patch.along(out), across = patch.across(out);
+  const bool is_whole = along == 1 && patch.length == lanes;
+  for (int i = 0; i < patch.runs; ++i) {
+    T narrowed[lanes];
+    store_floats(is_whole ? corner + i * across : narrowed, values[i]);
+    for (int j = 0; !is_whole && j < patch.length; ++j) corner[i * across + j * along] = narrowed[j];
+  }
 }
 
-inline void write(const View& out, const Span& span, Floats values) {
+inline void write(const View& out, const Patch& patch, const Square& values) {
   switch (out.type) {
-    case Type::int8: return write_as<std::int8_t>(out, span, values);
-    case Type::fp8_e4m3: return write_as<Fp8E4M3>(out, span, values);
-    case Type::fp8_e5m2: return write_as<Fp8E5M2>(out, span, values);
-    case Type::fp16: return write_as<Fp16>(out, span, values);
-    case Type::bf16: return write_as<Bf16>(out, span, values);
-    default: return write_as<float>(out, span, values);
+    case Type::int8: return write_as<std::int8_t>(out, patch, values);
+    case Type::fp8_e4m3: return write_as<Fp8E4M3>(out, patch, values);
+    case Type::fp8_e5m2: return write_as<Fp8E5M2>(out, patch, values);
+    case Type::fp16: return write_as<Fp16>(out, patch, values);
+    case Type::bf16: return write_as<Bf16>(out, patch, values);
+    default: return write_as<float>(out, patch, values);
   }
 }
 
-inline Floats z_of(const Product& product, const Span& span, Words bits) {
+[[gnu::noinline]] inline void find_z(const Product& product, const Patch patch, const Words* sums, Square& z) {
   const Epilogue& epilogue = product.epilogue;
-  const Floats sums = product.weight.type == Type::int8 ? to_floats(bits) : as_floats(bits);
-  Floats scale = splat(epilogue.alpha);
-  if (epilogue.feature_scale.is_present()) scale *= read(epilogue.feature_scale, span);
-  if (epilogue.token_scale.is_present()) scale *= read(epilogue.token_scale, span);
-  Floats value = scale * sums;
+  const auto scale_by = [&](float number, std::initializer_list<const View*> views, Square& scales) {
+    std::fill_n(scales, patch.runs, splat(number));
+    for (const View* view : views) {
+      if (!view->is_present()) continue;
+      Square factors;
+      read(*view, patch, factors);
+      for (int i = 0; i < patch.runs; ++i) scales[i] *= factors[i];
+    }
+  };
+  scale_by(epilogue.alpha, {&epilogue.feature_scale, &epilogue.token_scale}, z);
+  const bool is_integer = product.weight.type == Type::int8;
+  for (int i = 0; i < patch.runs; ++i) z[i] *= is_integer ? to_floats(sums[i]) : as_floats(sums[i]);
+  Square terms;
   if (epilogue.c.is_present()) {
-    Floats c_scale = splat(epilogue.beta);
-    if (epilogue.beta_scale.is_present()) c_scale *= read(epilogue.beta_scale, span);
-    value = c_scale != 0 ? multiply_add(c_scale, read(epilogue.c, span), value) : value;
+    Square scales;
+    scale_by(epilogue.beta, {&epilogue.beta_scale}, scales);
+    read(epilogue.c, patch, terms);
+    for (int i = 0; i < patch.runs; ++i) z[i] = scales[i] != 0 ? multiply_add(scales[i], terms[i], z[i]) : z[i];
   }
-  if (epilogue.bias.is_present()) value += read(epilogue.bias, span);
-  return value;
+  if (epilogue.bias.is_present()) {
+    read(epilogue.bias, patch, terms);
+    for (int i = 0; i < patch.runs; ++i) z[i] += terms[i];
+  }
 }
 
 /// An int32 output must stay exact beyond 2^24, so its epilogue works in fp64.
-inline void finish_int32(const Product& product, const Span& span, Words sums, Words up_sums) {
-  std::int32_t* out = static_cast<std::int32_t*>(product.out.data) + span.start(product.out);
-  const std::int64_t step = span.step(product.out);
+inline void finish_int32(const Product& product, const Patch patch, const Words* sums, const Words* up_sums) {
+  auto* corner = patch.corner<std::int32_t>(product.out);
+  const std::int64_t along = patch.along(product.out), across = patch.across(product.out);
   const bool is_trivial = product.epilogue.is_trivial();
-  if (is_trivial && step == 1 && span.count == lanes) return store(out, sums);
-  for (int i = 0; i < span.count; ++i) {
-    const auto sum = static_cast<std::int32_t>(sums[i]), up_sum = static_cast<std::int32_t>(up_sums[i]);
-    const std::int64_t token = span.token + (span.is_along_tokens ? i : 0);
-    const std::int64_t feature = span.feature + (span.is_along_tokens ? 0 : i);
-    out[i * step] = is_trivial
-                        ? sum
-                        : narrow<std::int32_t>(product.epilogue.apply<double>(sum, up_sum, span.batch, token, feature));
+  for (int i = 0; i < patch.runs; ++i) {
+    if (is_trivial && along == 1 && patch.length == lanes) {
+      store(corner + i * across, sums[i]);
+      continue;
+    }
+    for (int j = 0; j < patch.length; ++j) {
+      const auto sum = static_cast<std::int32_t>(sums[i][j]), up_sum = static_cast<std::int32_t>(up_sums[i][j]);
+      const std::int64_t token = patch.token + (patch.is_along_tokens ? j : i);
+      const std::int64_t feature = patch.feature + (patch.is_along_tokens ? i : j);
+      corner[i * across + j * along] =
+          is_trivial ? sum
+                     : narrow<std::int32_t>(product.epilogue.apply<double>(sum, up_sum, patch.batch, token, feature));
+    }
   }
 }
 
-[[gnu::noinline]] inline void finish_span(const Product& product, const Span& span, Words sums, Words up_sums) {
-  if (product.out.type == Type::int32) return finish_int32(product, span, sums, up_sums);
+[[gnu::noinline]] inline void finish_patch(const Product& product, const Patch patch, const Words* sums,
+                                           const Words* up_sums) {
+  if (product.out.type == Type::int32) return finish_int32(product, patch, sums, up_sums);
   const Epilogue& epilogue = product.epilogue;
-  Floats values = activate(epilogue.activation, z_of(product, span, sums));
+  Square values, others;
+  find_z(product, patch, sums, values);
+  for (int i = 0; i < patch.runs; ++i) values[i] = activate(epilogue.activation, values[i]);
   if (epilogue.is_gated()) {
-    Span up = span;
+    Patch up = patch;
     up.feature += epilogue.up_rows;
-    values *= z_of(product, up, up_sums);
+    find_z(product, up, up_sums, others);
+    for (int i = 0; i < patch.runs; ++i) values[i] *= others[i];
   }
-  if (epilogue.residual.is_present()) values += read(epilogue.residual, span);
-  write(product.out, span, values);
+  if (epilogue.residual.is_present()) {
+    read(epilogue.residual, patch, others);
+    for (int i = 0; i < patch.runs; ++i) values[i] += others[i];
+  }
+  write(product.out, patch, values);
 }
 
 /// A tile's running sums: int32 for an int8 weight, and else the bits of floats.
@@ -158,12 +200,11 @@ class Sums {
         const bool is_gated = up_sums.first != nullptr;
         load_square(sums, square);
         if (is_gated) load_square(up_sums, up_square);
-        Span span{tile.batch, tile.first_token + token, tile.first_feature + feature,
-                  writes_along_tokens ? tokens : features, writes_along_tokens};
-        for (int i = 0; i < (writes_along_tokens ? features : tokens); ++i) {
-          finish_span(product, span, square[i], is_gated ? up_square[i] : Words{});
-          ++(writes_along_tokens ? span.feature : span.token);
-        }
+        const auto [runs, length] = writes_along_tokens ? std::pair(features, tokens) : std::pair(tokens, features);
+        finish_patch(
+            product,
+            {tile.batch, tile.first_token + token, tile.first_feature + feature, runs, length, writes_along_tokens},
+            square, is_gated ? up_square : square);
       }
     }
   }

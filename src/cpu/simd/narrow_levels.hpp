@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cpu/simd/epilogue.hpp"
+#include "cpu/simd/level_pairs.hpp"
 
 namespace spmul::cpu::SPMUL_TARGET {
 
@@ -16,54 +17,6 @@ namespace narrow_levels {
 
 inline constexpr int register_tokens = registers / 4;  // A token has two sums, and sums get half of the registers.
 inline constexpr int x_floats = 16384;                 // 64 KiB of the stack.
-inline constexpr int pair_words = 16;                  // Of levels, in each plane: four threads' 16 bytes.
-inline constexpr int plane_words = 4 * Superblock::threads;
-inline constexpr int scale_groups = 8;  // No scale covers fewer.
-
-/// A vector of pairs within one superblock.
-template <int Bits>
-struct Pairs {
-  Words levels[Bits / 4][pair_words];
-  Words positions[lanes];
-
-  Pairs(const std::uint32_t* superblock, int first_pair) {
-    for (int plane = 0; plane < Bits / 4; ++plane) {
-      for (int first = 0; first < pair_words; first += lanes) {
-        gather(superblock + plane * plane_words + first_pair * pair_words + first, pair_words, levels[plane] + first);
-      }
-    }
-    // A pair has 8 words. A wider vector runs on into the next pair's, or into the scales.
-    gather(superblock + Superblock{Bits, 1}.metadata_start() + first_pair * 8, 8, positions);
-  }
-
-  [[gnu::always_inline]] static void gather(const std::uint32_t* words, int stride, Words* transposed) {
-    Words square[lanes];
-#pragma GCC unroll 16
-    for (int lane = 0; lane < lanes; ++lane) square[lane] = load<Words>(words + lane * stride);
-    transpose(square);
-#pragma GCC unroll 16
-    for (int lane = 0; lane < lanes; ++lane) transposed[lane] = square[lane];
-  }
-
-  /// Calls visit(group, below, levels, picks) for each kept value in a quarter of the superblock's columns.
-  template <class Visit>
-  [[gnu::always_inline]] void for_each_value(int quarter, Visit visit) const {
-    constexpr Superblock layout{Bits, 1};
-    const int level_word = layout.level(0, scale_groups * quarter, 0).word;
-    const Words* level_words = levels[level_word / plane_words] + level_word % plane_words;
-    const Words* position_words = positions + layout.nibble(0, scale_groups * quarter).word - layout.metadata_start();
-#pragma GCC unroll 32
-    for (int i = 0; i < 4 * scale_groups; ++i) {
-      const int group = i / 4, below = i / 2 % 2, slot = i % 2, row = below * Window::pair_distance;
-      const Field level = layout.level(row, group, slot), nibble = layout.nibble(row, group);
-      const Words word = level_words[level.word];
-      const auto on_top = reinterpret_cast<Ints>(word << (32 - Bits - level.shift));
-      visit(scale_groups * quarter + group, below,
-            Bits == 4 ? signed_nibbles(word, level.shift) : __builtin_convertvector(on_top >> 24, Floats),
-            position_words[nibble.word - layout.metadata_start()] >> (nibble.shift + 2 * slot));
-    }
-  }
-};
 
 /// The scales of a vector of pairs. Each is also given times `spread`, which is 2 to the bits that T lacks beside fp32.
 ///
@@ -102,21 +55,22 @@ using Totals = Floats[2];
 
 /// `x` has a superblock's columns for one token after another.
 template <int Bits, int Tokens>
-void multiply_pairs(const Pairs<Bits>& pairs, const Scales& scales, const float* x, Totals* totals) {
+void multiply_pairs(const LevelPairs<Bits>& pairs, const Scales& scales, const float* x, Totals* totals) {
   Floats sums[Tokens][2]{};
 #pragma GCC unroll 1
   for (int quarter = 0; quarter < 4; ++quarter) {
     const Floats *plain = scales.plain[quarter / scales.quarters_each],
                  *spread = scales.spread[quarter / scales.quarters_each];
     const Floats up[2]{spread[0] + plain[0], spread[1] + plain[1]}, down[2]{-spread[0], -spread[1]};
-    pairs.for_each_value(quarter, [&](int group, int below, Floats level, Words picks) __attribute__((always_inline)) {
-      const Floats value = multiply_add(level, down[below], level * up[below]);
+    pairs.for_each_value(
+        quarter, [&](int group, int below, int, Floats level, Words picks) __attribute__((always_inline)) {
+          const Floats value = multiply_add(level, down[below], level * up[below]);
 #pragma GCC unroll 8
-      for (int t = 0; t < Tokens; ++t) {
-        const Floats picked = shuffle_floats(repeat_quad(x + t * Superblock::cols + 4 * group), picks);
-        sums[t][below] = multiply_add(picked, value, sums[t][below]);
-      }
-    });
+          for (int t = 0; t < Tokens; ++t) {
+            const Floats picked = shuffle_floats(repeat_quad(x + t * Superblock::cols + 4 * group), picks);
+            sums[t][below] = multiply_add(picked, value, sums[t][below]);
+          }
+        });
   }
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * Tokens; ++i) totals[i / 2][i % 2] += sums[i / 2][i % 2];
@@ -124,11 +78,11 @@ void multiply_pairs(const Pairs<Bits>& pairs, const Scales& scales, const float*
 
 /// The same sums in the same order for one token, from scales that are huge or not finite.
 template <class T, int Bits>
-[[gnu::cold]] void multiply_with_any_scales(const Pairs<Bits>& pairs, const Scales& scales, const float* x,
+[[gnu::cold]] void multiply_with_any_scales(const LevelPairs<Bits>& pairs, const Scales& scales, const float* x,
                                             Totals& totals) {
   Floats sums[2]{};
   for (int quarter = 0; quarter < 4; ++quarter) {
-    pairs.for_each_value(quarter, [&](int group, int below, Floats level, Words picks) __attribute__((noinline)) {
+    pairs.for_each_value(quarter, [&](int group, int below, int, Floats level, Words picks) __attribute__((noinline)) {
       T rounded[lanes];
       store_floats(rounded, level == 0 ? Floats{} : level * scales.plain[quarter / scales.quarters_each][below]);
       sums[below] = multiply_add(shuffle_floats(repeat_quad(x + 4 * group), picks), load_floats(rounded), sums[below]);
@@ -193,7 +147,7 @@ void multiply(const Product& product, const Tile& tile) {
           for (int at = 0; at < share; at += 64)
             prefetch<Cache::second>(superblock, 3 * layout.bytes() + v * share + at);
           const int first_pair = skipped / 2 + v * lanes;
-          const Pairs<Bits> pairs(superblock, first_pair);
+          const LevelPairs<Bits> pairs(superblock, first_pair);
           const Scales scales = Scales::of<T>(superblock, layout, first_pair);
           const float* tokens = x + col * tile.tokens;
           if (!scales.may_overflow) {

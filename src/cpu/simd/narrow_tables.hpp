@@ -7,6 +7,7 @@
 //   bits 4 to 7    the same            of the second             bits 12 to 15    the same            of the second
 #pragma once
 
+#include "cpu/simd/dots.hpp"
 #include "cpu/simd/epilogue.hpp"
 
 namespace spmul::cpu::avx512::narrow_tables {
@@ -45,9 +46,7 @@ inline constexpr Places places{};
 inline __m512i table_of(Words scale) {
   const Floats levels{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
   const Floats values = _mm512_maskz_mul_ps(0xFFFE, levels, as_floats(scale));
-  __m512i table;
-  asm("vcvtne2ps2bf16 %1, %1, %0" : "=v"(table) : "v"(values));
-  return table;
+  return raw(round_to_bf16(values, values));
 }
 
 /// The sums of a pair's two rows, in lanes that are added up only at the end.
@@ -84,7 +83,7 @@ void multiply_superblock(const std::uint32_t* superblock, int first_pair, int en
 #pragma GCC unroll 2
         for (int index = 0; index < lane_groups; ++index) {
           const __m512i picked = _mm512_permutex2var_epi16(raw(x[t][index][0]), picks[index], raw(x[t][index][1]));
-          sum = dot_bf16(sum, words(picked), values[index]);
+          sum = Bf16Dot::dot(sum, words(picked), values[index]);
         }
         sums[pair][below][t] = sum;
       }

@@ -25,11 +25,12 @@ bool fit_four_bits(const View& levels);
 /// The kernel that multiplies a type without widening it, if instruction_set() and this processor have one.
 const TileKernel* dot_kernel(Type type);
 
-/// Narrow kernels that read a format directly. All others read through a Window.
+/// Kernels that read a format directly. All others read through a Window.
 struct OwnKernels {
-  std::optional<TileKernel> in_floats, in_dots;
+  std::optional<TileKernel> in_floats, in_dots;  ///< For few tokens.
+  const PanelKernels* panels = nullptr;
 };
-inline OwnKernels own_kernels(const TwoFour& /*weight*/) { return {}; }
+OwnKernels own_kernels(const TwoFour& weight);
 OwnKernels own_kernels(const Quantized& weight);
 
 /// The fastest kernel of instruction_set() that this processor runs.

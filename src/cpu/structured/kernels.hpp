@@ -32,6 +32,11 @@ struct TileKernel {
   int token_multiple = 1;  ///< A tile's tokens take the room and the time of the next multiple.
 };
 
+/// The kernels for many tokens that multiply a type without widening it.
+struct PanelKernels {
+  TileKernel in_dots, in_amx;
+};
+
 /// Loops over `count` whole groups that lie back to back. A nibble takes a byte here.
 struct GroupKernels {
   void (*prune_strip)(void* dense, int count);
@@ -74,15 +79,17 @@ extern const Kernels kernels;
 
 namespace avx512 {
 extern const Kernels kernels;
-extern const TileKernel bf16_dot_kernel;  ///< Needs AVX512-BF16.
-extern const TileKernel table_kernel;     ///< The same.
-extern const TileKernel int8_dot_kernel;  ///< Needs AVX512-VNNI.
+extern const TileKernel bf16_dot_kernel;                                   ///< Needs AVX512-BF16.
+extern const TileKernel table_kernel;                                      ///< The same.
+extern const TileKernel int8_dot_kernel;                                   ///< Needs AVX512-VNNI.
+extern const PanelKernels bf16_panels, four_bit_panels, eight_bit_panels;  ///< These need AVX512-BF16.
+extern const PanelKernels int8_panels;                                     ///< Needs AVX512-VNNI.
 }  // namespace avx512
 #endif
 
 inline const Kernels& kernels_of([[maybe_unused]] InstructionSet set) {
 #if SPMUL_X86
-  if (set == InstructionSet::avx512) return avx512::kernels;
+  if (set >= InstructionSet::avx512) return avx512::kernels;
   if (set == InstructionSet::avx2) return avx2::kernels;
 #endif
   return portable::kernels;

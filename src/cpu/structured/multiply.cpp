@@ -88,7 +88,7 @@ class Tiling {
 
 const TileKernel* dot_kernel([[maybe_unused]] Type type) {
 #if SPMUL_X86
-  if (instruction_set() == InstructionSet::avx512) {
+  if (instruction_set() >= InstructionSet::avx512) {
     if (type == Type::bf16 && __builtin_cpu_supports("avx512bf16")) return &avx512::bf16_dot_kernel;
     if (type == Type::int8 && __builtin_cpu_supports("avx512vnni")) return &avx512::int8_dot_kernel;
   }
@@ -104,6 +104,9 @@ TileKernel choose_kernel(const Product& product) {
   const bool has_few_tokens = product.tokens() <= wide.token_multiple * 3 / 2;
   const bool wants_dots = has_few_tokens || outruns_floats(type);
   const OwnKernels own = visit_format(product.weight, [](const auto& format) { return own_kernels(format); });
+  // Narrow kernels pay for each token, and panels for transposing the weight.
+  if (own.panels != nullptr && product.tokens() > 8 && may_use_amx()) return own.panels->in_amx;
+  if (own.panels != nullptr && product.tokens() > 14 && outruns_floats(type)) return own.panels->in_dots;
   if (wants_dots && own.in_dots) return *own.in_dots;
   // Unpacking levels into a window costs as much as twenty tokens do, so a kernel that does without it wins for longer.
   if (own.in_floats && product.tokens() <= wide.token_multiple * 3) return *own.in_floats;

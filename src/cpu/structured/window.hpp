@@ -66,7 +66,7 @@ class Window {
   static constexpr unsigned first_bit(unsigned row) { return row / pair_distance % 2 * 2 * word_values; }
 
  private:
-  static constexpr int most_unpacked_cols = 1024;  // 32 KiB of values, which the first-level cache holds.
+  static constexpr int most_unpacked_cols = 256;  // All that the wide kernel takes, and the stack has little to spare.
 
   struct Place {
     const std::byte* values = nullptr;

@@ -13,7 +13,7 @@ class EachSet : public ::testing::TestWithParam<cpu::InstructionSet> {
  public:
   static auto all() {
     using enum cpu::InstructionSet;
-    return ::testing::Values(portable, avx2, avx512);
+    return ::testing::Values(portable, avx2, avx512, amx);
   }
   static std::string name(const ::testing::TestParamInfo<ParamType>& info) { return cpu::name_of(info.param); }
 

@@ -23,7 +23,7 @@ TEST(InstructionSet, IsTheWidestUnlessNamed) {
 }
 
 TEST(InstructionSet, RefusesWhatItCannotRun) {
-  EXPECT_EQ(refusal("sse9", InstructionSet::avx2), "SPMUL_CPU is 'sse9'; expected portable, avx2, avx512 or auto");
+  EXPECT_EQ(refusal("sse9", InstructionSet::avx2), "SPMUL_CPU is 'sse9'; expected portable, avx2, avx512, amx or auto");
   EXPECT_EQ(refusal("avx512", InstructionSet::avx2),
             "SPMUL_CPU is 'avx512', which this processor lacks; its widest is avx2");
 }

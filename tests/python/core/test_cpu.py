@@ -38,7 +38,7 @@ def test_the_environment_chooses_the_kernels_and_the_threads():
 
 
 def test_an_unknown_instruction_set_is_named():
-    assert "SPMUL_CPU is 'sse9'; expected portable, avx2, avx512 or auto" in run_with(SPMUL_CPU="sse9").stderr
+    assert "SPMUL_CPU is 'sse9'; expected portable, avx2, avx512, amx or auto" in run_with(SPMUL_CPU="sse9").stderr
 
 
 def test_pytorchs_thread_count_is_followed_and_changes_no_bit(layer):

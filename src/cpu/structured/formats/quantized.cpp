@@ -184,8 +184,9 @@ OwnKernels own_kernels(const Quantized& weight) {
   OwnKernels own;
   if (const auto narrow = kernels_of(instruction_set()).narrow_levels) own.in_floats = narrow(weight);
 #if SPMUL_X86
-  if (dot_kernel(weight.type) != nullptr && weight.bits == 4 && weight.layout().scales == 1) {
-    own.in_dots = avx512::table_kernel;
+  if (dot_kernel(weight.type) != nullptr) {
+    if (weight.bits == 4 && weight.layout().scales == 1) own.in_dots = avx512::table_kernel;
+    own.panels = weight.bits == 4 ? &avx512::four_bit_panels : &avx512::eight_bit_panels;
   }
 #endif
   return own;

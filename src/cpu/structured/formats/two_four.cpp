@@ -107,6 +107,14 @@ void to_dense(const TwoFour& packed, const View& weight) {
   });
 }
 
+OwnKernels own_kernels([[maybe_unused]] const TwoFour& weight) {
+#if SPMUL_X86
+  if (dot_kernel(weight.type) != nullptr)
+    return {.panels = weight.type == Type::int8 ? &avx512::int8_panels : &avx512::bf16_panels};
+#endif
+  return {};
+}
+
 void Window::load(const TwoFour& weight, int feature, std::int64_t col) {
   const int block_cols = metadata::block_groups * weight.group_size(), block_words = block_cols / 2 / word_values;
   const auto place_of = [&](int first, std::int64_t first_col) {

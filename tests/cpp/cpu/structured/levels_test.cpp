@@ -4,6 +4,7 @@
 #include "core/error.hpp"
 #include "cpu/each_set.hpp"
 #include "cpu/structured/backend.hpp"
+#include "cpu/structured/each_kernel.hpp"
 #include "cpu/structured/operands.hpp"
 #include "cpu/threads.hpp"
 #include "reference/structured/backend.hpp"
@@ -53,15 +54,6 @@ FencedLevels draw(Kind kind, Extent shape, const std::function<double()>& next) 
           FencedMatrix(kind.type, {shape.rows, ceil_div(shape.cols, kind.scale_cols)}).fill(next)};
 }
 
-std::vector<TileKernel> kernels_for(const Quantized& weight) {
-  std::vector<TileKernel> all{cpu::kernels_of(cpu::instruction_set()).wide(weight.type)};
-  const auto [in_floats, in_dots] = cpu::own_kernels(weight);
-  for (const auto& own : {in_floats, in_dots}) {
-    if (own) all.push_back(*own);
-  }
-  return all;
-}
-
 void expect_reference(const Quantized& weight, const View& x, double tolerance = 0) {
   const FencedMatrix expected(Type::fp32, {x.rows, weight.rows});
   reference::multiply({weight, x, expected});
@@ -89,6 +81,8 @@ TEST_P(CpuLevels, TakesEveryKindShapeAndStride) {
   const Kind usual{Type::bf16, 4, 128};
   expect_reference(draw(usual, {33, 8192 + 70}, [&] { return 1 + turn++ % 7; }),
                    FencedMatrix(usual.type, {4, 8192 + 70}).fill_small());
+  expect_reference(draw(usual, {161, 400}, [&] { return 1 + turn++ % 7; }),
+                   FencedMatrix(usual.type, {113, 400}).fill_small());
 }
 
 TEST_P(CpuLevels, RoundsEachValueAsTheFormatDoes) {

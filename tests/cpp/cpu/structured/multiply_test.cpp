@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cpu/each_set.hpp"
+#include "cpu/structured/each_kernel.hpp"
 #include "cpu/structured/operands.hpp"
 #include "cpu/threads.hpp"
 #include "reference/structured/backend.hpp"
@@ -13,15 +14,6 @@ namespace {
 
 using cpu::TileKernel;
 
-/// All that can take the type, whatever the token count.
-std::vector<TileKernel> kernels_for(Type type) {
-  const cpu::Kernels& kernels = cpu::kernels_of(cpu::instruction_set());
-  std::vector<TileKernel> all{kernels.wide(type)};
-  if (kernels.narrow != nullptr) all.push_back(kernels.narrow(type));
-  if (const TileKernel* dot = cpu::dot_kernel(type)) all.push_back(*dot);
-  return all;
-}
-
 FencedMatrix output_for(const PackedView& weight, const View& x, Order order = Order::rows) {
   const Type sums = weight.type == Type::int8 ? Type::int32 : Type::fp32;
   return {sums, {x.rows, weight.rows, std::max(x.batches, weight.batches)}, order};
@@ -30,7 +22,7 @@ FencedMatrix output_for(const PackedView& weight, const View& x, Order order = O
 void expect_reference(const PackedView& weight, const View& x, Order order = Order::rows, double tolerance = 0) {
   const FencedMatrix expected = output_for(weight, x, order);
   reference::multiply({weight, x, expected});
-  for (const TileKernel& kernel : kernels_for(weight.type)) {
+  for (const TileKernel& kernel : kernels_for(weight)) {
     const FencedMatrix out = output_for(weight, x, order);
     cpu::multiply({weight, x, out}, kernel);
     EXPECT_EQ(first_difference(out, expected, tolerance), "")
@@ -70,6 +62,10 @@ TEST_P(CpuMultiply, CrossesStretchesStripsAndTiles) {
     expect_exact(format, {10, 4096 + 3}, 7);
     expect_exact(format, {161, 322}, 3);
     expect_exact(format, {290, 18}, 64);
+  }
+  for (const Type type : {Type::bf16, Type::int8}) {
+    expect_exact({type}, {131, 530}, 128);
+    expect_exact({type}, {33, 2100}, 49);
   }
   expect_exact({Type::bf16}, {cpu::Tile::most_sums + 40, 8}, 1);
 }
@@ -146,11 +142,41 @@ TEST_P(CpuMultiply, KeepsANanToItsOwnRowAndToken) {
   }
 }
 
+TEST_P(CpuMultiply, LetsAnInfinityMeetOnlyKeptWeights) {
+  const FencedWeight weight = pack(FencedMatrix(Type::bf16, {70, 1100}).fill_small(), Pattern::two_of_four);
+  for (const Order order : all_orders) {
+    for (const double value : {INFINITY, -INFINITY, NAN}) {
+      for (const auto& [token, col] : {std::pair{3, 40}, {34, 1099}}) {
+        const FencedMatrix x = FencedMatrix(Type::bf16, {35, 1100}, order).fill_small();
+        store_real(x.data, x.type, x.offset(0, token, col), value);
+        expect_reference(weight, x);
+      }
+    }
+  }
+}
+
+TEST_P(CpuMultiply, GatesAcrossTiles) {
+  for (const Type type : {Type::bf16, Type::int8}) {
+    for (const auto& [features, tokens] : {std::pair{160, 128}, {141, 140}, {1100, 3}}) {
+      const FencedWeight weight = pack(FencedMatrix(type, {2 * features, 40}).fill_small(), Pattern::two_of_four);
+      const FencedMatrix x = FencedMatrix(type, {tokens, 40}).fill_small(), expected(Type::fp32, {tokens, features});
+      const FencedMatrix residual = FencedMatrix(Type::fp32, {tokens, features}).fill_small();
+      const Epilogue epilogue{.activation = {Activation::relu}, .residual = residual, .up_rows = features};
+      reference::multiply({weight, x, expected, epilogue});
+      for (const TileKernel& kernel : kernels_for(weight)) {
+        const FencedMatrix out(Type::fp32, {tokens, features});
+        cpu::multiply({weight, x, out, epilogue}, kernel);
+        EXPECT_EQ(first_difference(out, expected), "") << kernel.description << ", " << type << ", " << features;
+      }
+    }
+  }
+}
+
 TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
   for (const auto& [shape, tokens] : {std::pair{Extent{300, 4200}, 3}, {Extent{600, 300}, 70}}) {
     const FencedWeight weight = pack(FencedMatrix(Type::bf16, shape).fill_real(), Pattern::two_of_four);
     const FencedMatrix x = FencedMatrix(Type::bf16, {tokens, shape.cols}).fill_real();
-    for (const TileKernel& kernel : kernels_for(Type::bf16)) {
+    for (const TileKernel& kernel : kernels_for(weight)) {
       const FencedMatrix serial = output_for(weight, x);
       cpu::multiply({weight, x, serial}, kernel);
       for (const int count : {2, 3, 16}) {
@@ -168,7 +194,16 @@ TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
   GTEST_SKIP() << "a sanitizer widens every frame";
 #endif
   const auto multiply = [](void*) -> void* {
-    expect_exact({Type::fp32}, {33, 70}, 5);
+    for (const Type type : {Type::fp32, Type::bf16, Type::int8}) {
+      const FencedWeight weight = pack(FencedMatrix(type, {66, 70}).fill_small(), Pattern::two_of_four);
+      const FencedMatrix x = FencedMatrix(type, {5, 70}).fill_small(), expected(Type::fp32, {5, 33});
+      reference::multiply({weight, x, expected, {.up_rows = 33}});  // Gating takes the most.
+      for (const TileKernel& kernel : kernels_for(weight)) {
+        const FencedMatrix out(Type::fp32, {5, 33});
+        cpu::multiply({weight, x, out, {.up_rows = 33}}, kernel);
+        EXPECT_EQ(first_difference(out, expected), "") << kernel.description;
+      }
+    }
     return nullptr;
   };
   pthread_attr_t attributes;

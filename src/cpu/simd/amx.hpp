@@ -1,0 +1,54 @@
+// The instructions of AMX. Each of its eight registers is set up as a matrix of 16 rows of 64 bytes.
+//
+// They are assembly because GCC's intrinsics do not tell the compiler what memory they touch.
+#pragma once
+
+namespace spmul::cpu::amx {
+
+inline constexpr int rows = 16, row_bytes = 64;
+
+/// Lets the thread use the registers while it lives. Releasing them spares each context switch 8 KiB.
+class Registers {
+ public:
+  Registers() {
+    struct alignas(64) Shapes {
+      std::uint8_t palette = 1, reserved[15]{};
+      std::uint16_t bytes[16]{64, 64, 64, 64, 64, 64, 64, 64};
+      std::uint8_t heights[16]{16, 16, 16, 16, 16, 16, 16, 16};
+    };
+    static constexpr Shapes shapes;
+    asm volatile("ldtilecfg %0" : : "m"(shapes));
+  }
+  ~Registers() { asm volatile("tilerelease"); }
+  Registers(const Registers&) = delete;
+  Registers& operator=(const Registers&) = delete;
+};
+
+template <int To>
+void load(const void* first, std::int64_t stride = row_bytes) {
+  asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(first), "r"(stride), "i"(To) : "memory");
+}
+
+/// The same for rows that should not push others out of the first-level cache.
+template <int To>
+void stream(const void* first, std::int64_t stride = row_bytes) {
+  asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(first), "r"(stride), "i"(To) : "memory");
+}
+
+template <int From>
+void store(void* first, std::int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(first), "r"(stride), "i"(From) : "memory");
+}
+
+/// Adds the dot product of word k of A's row m and word n of B's row k, for each k, to word n of row m of Sums.
+/// Words hold bf16, whose subnormals count as zeros, or else bytes, which are unsigned in A and signed in B.
+template <class T, int Sums, int A, int B>
+void multiply() {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
+  } else {
+    asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
+  }
+}
+
+}  // namespace spmul::cpu::amx
