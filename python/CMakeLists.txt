@@ -17,6 +17,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   native/slices.cpp
   native/sparse.cpp
   native/sparse_products.cpp
+  native/training.cpp
   native/weights.cpp)
 target_link_libraries(_native PRIVATE spmul::spmul spmul_warnings)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)

@@ -6,5 +6,6 @@
 #include "spmul/general.h"
 #include "spmul/quantize.h"
 #include "spmul/structured.h"
+#include "spmul/training.h"
 
 #endif

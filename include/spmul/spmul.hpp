@@ -5,3 +5,4 @@
 #include "spmul/general.hpp"
 #include "spmul/quantize.hpp"
 #include "spmul/structured.hpp"
+#include "spmul/training.hpp"

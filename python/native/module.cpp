@@ -11,6 +11,7 @@ NB_MODULE(_native, module) {
   bind_weights(module);
   bind_products(module);
   bind_quantize(module);
+  bind_training(module);
   bind_sparse(module);
   bind_sparse_products(module);
 }

@@ -9,6 +9,7 @@ void bind_machine(nanobind::module_& module);
 void bind_weights(nanobind::module_& module);
 void bind_products(nanobind::module_& module);
 void bind_quantize(nanobind::module_& module);
+void bind_training(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
 void bind_sparse_products(nanobind::module_& module);
 

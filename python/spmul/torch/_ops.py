@@ -18,7 +18,7 @@ from spmul._core.errors import ArgumentError, DTypeError
 from spmul._core.operators import define_product, run_with_derivatives
 from spmul._structured.operators import expand
 from spmul._structured.settings import settings
-from spmul.torch._input_gradient import input_gradient
+from spmul.torch._input_gradient import expect_input_gradient, input_gradient
 from spmul.torch._tracing import needs_operator
 
 __all__ = ["expand", "linear", "multiply", "quantize_rows"]
@@ -141,5 +141,7 @@ def linear(
     if needs_operator(x):
         return _linear(x, packed, rows, cols, dtype, bias, scale, bits, group_size)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, bias, scale)):
+        if x.requires_grad:
+            expect_input_gradient(packed, rows, cols, dtype, bits)
         return run_with_derivatives(_Linear(x, packed, rows, cols, dtype, bias, scale, bits, group_size))
     return multiply(x, packed, rows, cols, dtype, bias, scale, bits, group_size)

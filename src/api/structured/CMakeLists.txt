@@ -1,1 +1,1 @@
-spmul_add_part(api_structured multiply.cpp plan.cpp product_check.cpp quantize.cpp weights.cpp)
+spmul_add_part(api_structured multiply.cpp plan.cpp product_check.cpp quantize.cpp training.cpp weights.cpp)

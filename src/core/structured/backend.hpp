@@ -5,6 +5,7 @@
 
 #include "core/structured/product.hpp"
 #include "core/structured/row_quantization.hpp"
+#include "core/structured/two_way_packing.hpp"
 
 namespace spmul {
 
@@ -29,6 +30,8 @@ class StructuredBackend {
                               PatternStatus status) const = 0;
   virtual void to_dense(Queue queue, const PackedView& packed, const View& weight) const = 0;
   virtual void quantize_rows(Queue queue, const RowQuantization& call) const = 0;
+  virtual void pack_both_ways(Queue queue, const TwoWayPacking& call) const = 0;
+  virtual void apply_mask(Queue queue, const View& weight, const View& mask, const View& masked) const = 0;
 
   /// Waits, and returns the first bad group.
   [[nodiscard]] virtual std::int64_t check(Queue queue, const View& weight, Pattern pattern) const = 0;

@@ -25,6 +25,12 @@ class Backend final : public StructuredBackend {
 
   void quantize_rows(Queue, const RowQuantization& call) const override { cpu::quantize_rows(call); }
 
+  void pack_both_ways(Queue, const TwoWayPacking& call) const override { cpu::pack_both_ways(call); }
+
+  void apply_mask(Queue, const View& weight, const View& mask, const View& masked) const override {
+    cpu::apply_mask(weight, mask, masked);
+  }
+
   [[nodiscard]] std::int64_t check(Queue, const View& weight, Pattern pattern) const override {
     return cpu::first_bad_group(weight, pattern);
   }

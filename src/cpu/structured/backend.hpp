@@ -11,6 +11,8 @@ const StructuredBackend& structured_backend();
 void prune(const View& weight, const View& pruned, Pattern pattern, PruneMethod method);
 std::int64_t first_bad_group(const View& weight, Pattern pattern);
 void quantize_rows(const RowQuantization& call);
+void pack_both_ways(const TwoWayPacking& call);
+void apply_mask(const View& weight, const View& mask, const View& masked);
 
 void compress(const View& weight, const TwoFour& packed);
 void to_dense(const TwoFour& packed, const View& weight);

@@ -62,6 +62,17 @@ class GpuBackend final : public StructuredBackend {
     launch_quantize_rows(queue, call);
   }
 
+  void pack_both_ways(Queue queue, const TwoWayPacking& call) const override {
+    const DeviceScope scope(queue);
+    reset_status(queue, {call.overfull, nullptr});
+    launch_pack_both_ways(queue, call);
+  }
+
+  void apply_mask(Queue queue, const View& weight, const View& mask, const View& masked) const override {
+    const DeviceScope scope(queue);
+    launch_apply_mask(queue, weight, mask, masked);
+  }
+
   [[nodiscard]] std::int64_t check(Queue queue, const View& weight, Pattern pattern) const override {
     const DeviceScope scope(queue);
     require_not_capturing(queue, "is_pruned");

@@ -31,7 +31,8 @@ void for_each_corner(const View& weight, int row_step, int col_step, Visit visit
   }
 }
 
-void pack(const View& weight, const TwoFour& packed) {
+/// Keeps the places where `pattern`, which has the weight's type, is not zero.
+void pack(const View& weight, const TwoFour& packed, const View& pattern) {
   for (std::int64_t batch = 0; batch < packed.batches; ++batch) {
     std::fill_n(packed.values(batch, 0), packed.value_bytes(), std::byte{0});
     std::fill_n(packed.words(batch), (packed.bytes() - packed.value_bytes()) / 4, padding_word);
@@ -39,8 +40,9 @@ void pack(const View& weight, const TwoFour& packed) {
   packed.visit_elements([&]<class T, int Size>() {
     for_each_corner(weight, 1, Size, [&](std::int64_t batch, std::int64_t row, std::int64_t col) {
       T group[Size];
-      read_group(weight, batch, row, col, group);
+      read_group(pattern, batch, row, col, group);
       const std::uint32_t nibble = nibble_of<Size>(nonzero_mask(group));
+      read_group(weight, batch, row, col, group);
       for (int slot = 0; slot < Size / 2; ++slot) {
         packed.values<T>(batch, row)[col / 2 + slot] = group[kept_position(packed.pattern, nibble, slot)];
       }
@@ -50,6 +52,8 @@ void pack(const View& weight, const TwoFour& packed) {
     });
   });
 }
+
+void pack(const View& weight, const TwoFour& packed) { pack(weight, packed, weight); }
 
 void pack(const View& weight, const Quantized& packed) {
   for (std::int64_t batch = 0; batch < packed.batches; ++batch) {
@@ -134,6 +138,44 @@ void to_dense(const PackedView& packed, const View& weight) {
         expand_group(values, nibble, group);
         write_group(weight, batch, row, col, group, ~0U);
       });
+    });
+  });
+}
+
+void pack_both_ways(const TwoWayPacking& call) {
+  const PackedView& shape = call.packed;
+  const std::int64_t size = shape.rows * shape.cols;
+  std::vector<float> room(2 * shape.batches * size);
+  const View weight{room.data(), shape.type, shape.batches, shape.rows, shape.cols, size, shape.cols, 1};
+  View pattern = weight;
+  if (call.mask.is_present()) {
+    pattern.data = room.data() + shape.batches * size;
+    for_each_corner(weight, 1, 1, [&](auto... at) {
+      const bool is_kept = call.mask.load<float>(at...) != 0;
+      store_real(weight.data, weight.type, weight.offset(at...), is_kept ? call.weight.load<float>(at...) : 0);
+      store_real(pattern.data, weight.type, weight.offset(at...), is_kept ? 1.0 : 0.0);
+    });
+  } else {
+    to_dense(call.source, weight);
+  }
+  const auto is_spoiled = [](const View& values, const View& kept, const TwoFour& packed) {
+    const bool is_overfull = first_bad_group(kept, Pattern::two_of_four) != no_bad_group;
+    if (packed.data == nullptr) return is_overfull;
+    pack(values, packed, kept);
+    if (is_overfull) {
+      for_each_corner(values, 1, static_cast<int>(values.cols),
+                      [&](auto batch, auto row, auto) { spoil_row(packed, batch, row); });
+    }
+    return is_overfull;
+  };
+  *call.overfull = is_spoiled(weight, pattern, call.packed) ? SPMUL_OVERFULL_ROW : 0;
+  if (is_spoiled(weight.transposed(), pattern.transposed(), call.transposed)) *call.overfull |= SPMUL_OVERFULL_COLUMN;
+}
+
+void apply_mask(const View& weight, const View& mask, const View& masked) {
+  visit_weight_type(weight.type, [&]<class T>() {
+    for_each_corner(weight, 1, 1, [&](auto... at) {
+      masked.at<T>(at...) = mask.load<float>(at...) != 0 ? weight.at<T>(at...) : T{};
     });
   });
 }

@@ -12,6 +12,9 @@ std::int64_t first_bad_group(const View& weight, Pattern pattern);
 void compress(const View& weight, const PackedView& packed);
 void to_dense(const PackedView& packed, const View& weight);
 
+void pack_both_ways(const TwoWayPacking& call);
+void apply_mask(const View& weight, const View& mask, const View& masked);
+
 /// Sums in fp64, and rounds once.
 void multiply(const Product& product);
 

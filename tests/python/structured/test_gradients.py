@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import spmul
 from derivatives import DERIVATIVES, TRACES, assert_agree, backward, compiled, dual_numbers, fx_graph, jit_trace, vmap
-from spmul.torch import _ops, _training
+from spmul.torch import _ops, _packing, _training
 
 RELU = spmul.Activation("relu", threshold=0.1, upper_bound=1.5, scale=2)
 
@@ -66,7 +66,7 @@ def a_batch_on_the_right(draw):
 
 
 def a_frozen_layer(draw):
-    packed = _training.pack(d := spmul.prune(draw(3, 8)))
+    packed = _packing.pack(d := spmul.prune(draw(3, 8)))
     return (
         lambda x, b: _ops.linear(x, packed, 3, 8, torch.float32, b),
         lambda x, b: x @ d.T + b,
@@ -75,9 +75,9 @@ def a_frozen_layer(draw):
 
 
 def a_trainable_layer(draw):
-    mask = spmul.prune(draw(3, 8)) != 0
+    mask = spmul.prune(draw(3, 8), method="tile") != 0
     return (
-        lambda x, d, b: _training.pruned_linear(x, d * mask, b),
+        lambda x, d, b: _training.masked_linear(x, d, b, mask, d.dtype, transposes=True),
         lambda x, d, b: x @ (d * mask).T + b,
         [draw(2, 8), draw(3, 8), draw(3)],
     )
@@ -124,7 +124,7 @@ def test_the_scales_of_an_int8_product_have_derivatives(draw, use):
 def test_an_8_bit_layer_has_derivatives_for_its_input_and_scale(draw, device, use):
     d = spmul.prune((9 * draw(3, 8)).to(torch.int8))
     packed, x = (
-        _training.pack(d),
+        _packing.pack(d),
         torch.tensor([[127.0, -3, 5, 0, 9, 1, 2, 40]], device=device) / 128,
     )  # It rounds exactly.
     ours = use(lambda x, f: _ops.linear(x, packed, 3, 8, torch.int8, None, f), (x, scale := draw(3, 1) / 9))

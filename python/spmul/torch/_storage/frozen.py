@@ -9,7 +9,7 @@ from spmul._core.arrays import library_of
 from spmul._core.errors import ArgumentError
 from spmul._structured.formats.base import Unpacked
 from spmul._structured.weight import from_unpacked, packed_bytes
-from spmul.torch import _ops, _training
+from spmul.torch import _ops, _packing
 from spmul.torch._options import require_pruned
 from spmul.torch._storage.base import Held, Storage, Stored
 
@@ -54,7 +54,7 @@ class Frozen(Storage):
     def linear(self, held: Held, x: Tensor, bias: Tensor | None, is_autocast: bool) -> Tensor:
         packed, values, format = held["_packed"], self.values, self.options.format
         if is_autocast and x.dtype != values and type(self) is Frozen:  # The others convert x instead.
-            packed, values = _training.pack(self._expand(held).to(x.dtype)), x.dtype
+            packed, values = _packing.pack(self._expand(held).to(x.dtype)), x.dtype
         rows, cols = self.shape
         return _ops.linear(x, packed, rows, cols, values, bias, held["weight_scale"], format.bits, format.group_size)
 

@@ -1,7 +1,7 @@
 """A weight that is held as the dense parameter `weight` and the buffer `mask`, and packed at each call."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import spmul
 from spmul import Sparse24
@@ -12,7 +12,6 @@ from spmul.torch._storage.base import Held, Storage, Stored
 
 
 def _masked(held: Held) -> Tensor:
-    # Masking here, and not the gradient, also holds under optimisers that move entries whose gradient is zero.
     return torch.where(held["mask"], held["weight"], 0)
 
 
@@ -25,7 +24,8 @@ def _check_mask(mask: Tensor) -> None:
 
 
 class Trainable(Storage):
-    _checked: tuple[int, int] | None = None  # The address and version of the last mask that was checked on a GPU.
+    _checked: tuple[int, int] | None = None  # The address and version of the last mask that was checked.
+    _transposes = True  # Whether that mask's transpose was 2:4.
 
     def from_dense(self, weight: Tensor) -> Held:
         require_pruned(weight)
@@ -54,16 +54,17 @@ class Trainable(Storage):
         return Stored(self.to_dense(held)[rows, cols], mask=held["mask"][rows, cols])
 
     def linear(self, held: Held, x: Tensor, bias: Tensor | None, is_autocast: bool) -> Tensor:
-        mask, weight = held["mask"], _masked(held)
-        if self._needs_check(mask):
+        mask, weight = held["mask"], held["weight"]
+        if self._needs_check(mask):  # Where the host cannot look, a third weight of four makes the outputs NaN.
             _check_mask(mask)
-            self._checked = (mask.data_ptr(), mask._version) if mask.is_cuda and not mask.is_inference() else None
-        else:
-            # Packing would drop a third weight in silence. Where the host cannot look, the outputs become NaN.
-            groups = nn.functional.pad(mask, (0, -self.shape[1] % 4)).unflatten(1, (-1, 4))
-            poison = torch.where((groups.sum(2, dtype=torch.uint8) > 2).any(), torch.nan, 0.0)
-            bias = poison.expand(self.shape[0]) if bias is None else bias + poison
-        return _training.pruned_linear(x, weight.to(x.dtype) if is_autocast else weight, bias)
+            if not mask.is_inference() and self._checked != (stamp := (mask.data_ptr(), mask._version)):
+                self._checked, self._transposes = stamp, spmul.is_pruned(mask.view(torch.int8).T)
+        dtype = x.dtype if is_autocast else weight.dtype
+        if weight.dtype != torch.float32:  # Packing rounds only that type.
+            weight = weight.to(dtype)
+        # The weight is masked at each call, since some optimisers move entries whose gradient is zero.
+        transposes = torch.compiler.is_compiling() or self._transposes  # One graph serves every mask.
+        return _training.masked_linear(x, weight, bias, mask, dtype, transposes=transposes)
 
     def _needs_check(self, mask: Tensor) -> bool:
         """The check waits for a GPU, so there it is made only after a change that PyTorch has counted."""

@@ -7,6 +7,9 @@ namespace spmul::cuda {
 
 void launch_prune(Queue queue, const View& weight, const View& pruned, Pattern pattern, PruneMethod method);
 void launch_quantize_rows(Queue queue, const RowQuantization& call);
+void launch_apply_mask(Queue queue, const View& weight, const View& mask, const View& masked);
+/// call.overfull must have been reset.
+void launch_pack_both_ways(Queue queue, const TwoWayPacking& call);
 
 /// A status must be reset before a kernel reports a bad group to it.
 void reset_status(Queue queue, PatternStatus status);

@@ -1,0 +1,65 @@
+"""The operators that pack a dense weight. None waits for the GPU, so a CUDA graph can capture them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spmul import _native
+from spmul._core.arrays.torch_library import TYPES
+from spmul._core.operators import define
+from spmul.torch import _transposable
+
+_TWO_OF_FOUR = 0
+
+
+def empty_packed(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    size = _native.packed_bytes(TYPES[dtype], [*map(int, shape)], _TWO_OF_FOUR, 0, 0)
+    return torch.empty(size, dtype=torch.uint8, device=beside.device)
+
+
+def as_weight(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> _native.Weight:
+    return _native.Weight(packed, TYPES[dtype], shape, _TWO_OF_FOUR, 0, 0, False)
+
+
+class Pack(NamedTuple):
+    """For a weight that is known to be 2:4."""
+
+    weight: Tensor
+
+    def run(self) -> Tensor:
+        packed, weight = self.describe(), self.weight.detach()
+        as_weight(packed, weight.shape, weight.dtype).compress(weight, False)
+        return packed
+
+    def describe(self) -> Tensor:
+        return empty_packed(self.weight, self.weight.shape, self.weight.dtype)
+
+
+pack = define("pack(Tensor weight) -> Tensor", Pack)
+
+
+def pack_masked(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """If the mask keeps three weights of four, every product with the result is NaN."""
+    packed = empty_packed(weight, weight.shape, dtype)
+    _native.compress_masked(weight.detach(), mask, as_weight(packed, weight.shape, dtype), None)
+    return packed
+
+
+def _empty_both_ways(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return empty_packed(weight, weight.shape, dtype), empty_packed(weight, weight.shape[::-1], dtype)
+
+
+def pack_both_ways(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `pack_masked`, with the transpose. That is of use only if `is_transposable(mask)` says so afterwards."""
+    (rows, cols), (packed, transposed) = weight.shape, _empty_both_ways(weight, mask, dtype)
+    outputs = as_weight(packed, (rows, cols), dtype), as_weight(transposed, (cols, rows), dtype)
+    overfull = _native.compress_masked(weight, mask, *outputs)
+    if _transposable.can_ask(mask):
+        _transposable.record(mask, overfull)
+    return packed, transposed
+
+
+traced_pack_both_ways = torch.library.custom_op("spmul::pack_both_ways", pack_both_ways, mutates_args=())
+traced_pack_both_ways.register_fake(_empty_both_ways)
