@@ -14,6 +14,7 @@ nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS
   native/product.cpp
   native/products.cpp
   native/quantize.cpp
+  native/scratch.cpp
   native/slices.cpp
   native/sparse.cpp
   native/sparse_products.cpp

@@ -33,13 +33,23 @@ struct Tensor {
   std::uint64_t byte_offset;
 };
 
+struct OwnedTensor {
+  std::uint32_t major, minor;
+  void* owner;
+  void (*release)(OwnedTensor* self);
+  std::uint64_t flags;
+  Tensor tensor;
+};
+
 inline constexpr const char* exchange_capsule = "dlpack_exchange_api";
 
 /// What `__dlpack_c_exchange_api__` points at. Each function returns 0, or -1 with a Python error set.
 struct ExchangeApi {
   std::uint32_t major, minor;
   const void* older_api;
-  void* allocate;
+  /// This one sets no Python error, and calls `report` in its place.
+  int (*allocate)(Tensor* like, OwnedTensor** made, void* context,
+                  void (*report)(void* context, const char* kind, const char* message));
   void* export_owned;
   void* import_owned;
   int (*borrow)(void* object, Tensor* view);  ///< May be null.

@@ -79,9 +79,8 @@ bool is_read_in_place(const Dense& x) {
 
 }  // namespace
 
-Product::Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out,
-                 const Settings& settings, nb::handle ends)
-    : side_(side), weight_(weight), x_(Array::input(input, input_name)), has_tokens_(x_.ndim() > 1) {
+Product::Product(Side side, Weight& weight, Array input, nb::handle out, const Settings& settings, nb::handle ends)
+    : side_(side), weight_(weight), x_(std::move(input)), has_tokens_(x_.ndim() > 1) {
   const int summed_axis = side == Side::left && has_tokens_ ? -2 : -1;
   if (x_.ndim() == 0 || x_.shape[summed_axis] != weight.shape()[-1]) {
     fail(Status::argument, x_.name, " is ", x_.shape, ", but the weight is ", weight.shape(), "; expected ",
@@ -91,7 +90,7 @@ Product::Product(Side side, Weight& weight, nb::handle input, const char* input_
     fail(Status::type, x_.name, " has type ", type_name(x_.type), "; expected the weight's, ",
          type_name(weight.type()));
   }
-  if (is_input_scattered()) x_ = Array::input(x_.library->call("contiguous", x_.object), input_name);
+  if (is_input_scattered()) x_ = Array::input(x_.library->call("contiguous", x_.object), x_.name);
   if (!ends.is_none()) ends_ = Array::input(ends, "ends");
   shape_ = ends_ ? grouped_result_shape() : result_shape();
   if (settings.gated) {
@@ -308,15 +307,12 @@ void Product::select_operands(Part part) {
   options_.residual = select(residual_);
 }
 
-nb::object Product::offer_workspace(const Dense& x, const Packed& weight, const Dense& out) {
-  if (x.device.kind != SPMUL_CUDA || is_read_in_place(x)) return {};
+void Product::offer_workspace(const Dense& x, const Packed& weight, const Dense& out) {
+  if (x.device.kind != SPMUL_CUDA || workspace_ || is_read_in_place(x)) return;
   const auto bytes = static_cast<std::int64_t>(workspace_bytes(x, weight, out, options_));
-  if (bytes == 0) return {};
-  // Both libraries' allocators are ordered on the current stream, so the scratch may be dropped before the work ends.
-  const Array scratch = x_.empty_beside({&bytes, 1}, Type::uint8, "workspace");
-  options_.workspace = scratch.data;
+  if (bytes == 0) return;
+  options_.workspace = workspace_.emplace(x_, Axes(&bytes, 1)).data();
   options_.workspace_bytes = bytes;
-  return scratch.object;
 }
 
 template <class Call>
@@ -325,7 +321,7 @@ void Product::call_for_groups(Call call) {
   options_.ends = ends_->matrix();
   const Dense x = x_.matrix(), out = out_.matrix();
   const Packed weight = weight_.packed(weight_.bytes());
-  const nb::object workspace = offer_workspace(x, weight, out);
+  offer_workspace(x, weight, out);
   const Unlocked released;
   call(x, weight, out, options_);
 }
@@ -356,13 +352,12 @@ void Product::call_for_slices(bool only_first, Call call) {
     }
   }
 
-  nb::object workspace;
   for (std::int64_t i = 0; i < (only_first ? std::min<std::int64_t>(calls, 1) : calls); ++i) {
     const auto part = [&](const Strided& operand) { return slices.slice(operand, i); };
     select_operands(part);
     const Dense x = part(x_).matrix(), out = part(out_).matrix();
     const Packed weight = weight_.packed(part(bytes));
-    if (!workspace.is_valid()) workspace = offer_workspace(x, weight, out);
+    offer_workspace(x, weight, out);
     const Unlocked released;
     call(x, weight, out, options_);
   }

@@ -1,6 +1,7 @@
 // One 2:4 product on Python's arrays, with NumPy's rules for shapes.
 #pragma once
 
+#include "scratch.hpp"
 #include "weights.hpp"
 
 namespace spmul::python {
@@ -22,7 +23,7 @@ enum class Side : std::uint8_t { left, right };
 class Product {
  public:
   /// With `ends`, the weight has a batch for each group of the input's rows.
-  Product(Side side, Weight& weight, nb::handle input, const char* input_name, nb::handle out, const Settings& settings,
+  Product(Side side, Weight& weight, Array input, nb::handle out, const Settings& settings,
           nb::handle ends = nb::none());
 
   // Each of these ignores None, and takes a number or an array.
@@ -32,6 +33,9 @@ class Product {
   void set_alpha(nb::handle alpha);
   void set_addend(nb::handle beta, nb::handle c);
   void set_residual(nb::handle residual);
+
+  /// `set_input_scale`, for an array of [..., 1].
+  void set_token_scales(Array scales) { add(token_scale_, std::move(scales)); }
 
   nb::object run();
   std::string explain();
@@ -56,8 +60,8 @@ class Product {
   /// Points the options at part(operand) for each of these operands.
   template <class Part>
   void select_operands(Part part);
-  /// Offers a workspace if the call has a use for one, and gives its owner.
-  nb::object offer_workspace(const Dense& x, const Packed& weight, const Dense& out);
+  /// Offers a workspace if the call has a use for one, and has none yet.
+  void offer_workspace(const Dense& x, const Packed& weight, const Dense& out);
 
   template <class Call>
   void call_for_groups(Call call);
@@ -73,6 +77,7 @@ class Product {
   Axes shape_;              ///< The result's, as the caller sees it.
   bool has_tokens_ = true;  ///< False if the input is a vector.
   std::optional<Array> bias_, feature_scale_, token_scale_, c_, beta_scale_, residual_, ends_;
+  std::optional<Scratch> workspace_;
   MultiplyOptions options_;
 };
 

@@ -14,7 +14,7 @@ void bind_like_linear(nb::module_& module, const char* name, Finish finish) {
   const auto function = [finish](nb::handle x, Weight& weight, const Settings& settings, nb::handle bias,
                                  nb::handle weight_scale, nb::handle input_scale, nb::handle out, nb::handle residual,
                                  nb::handle ends) {
-    Product product(Side::right, weight, x, "x", out, settings, ends);
+    Product product(Side::right, weight, Array::input(x, "x"), out, settings, ends);
     product.set_bias(bias);
     product.set_weight_scale(weight_scale);
     product.set_input_scale(input_scale);
@@ -28,7 +28,8 @@ void bind_like_linear(nb::module_& module, const char* name, Finish finish) {
 
 nb::object multiply(nb::handle dense, Weight& weight, const Settings& settings, bool is_weight_left, nb::handle alpha,
                     nb::handle beta, nb::handle c, nb::handle bias, nb::handle out) {
-  Product product(is_weight_left ? Side::left : Side::right, weight, dense, is_weight_left ? "b" : "a", out, settings);
+  Product product(is_weight_left ? Side::left : Side::right, weight, Array::input(dense, is_weight_left ? "b" : "a"),
+                  out, settings);
   product.set_alpha(alpha);
   product.set_addend(beta, c);
   product.set_bias(bias);

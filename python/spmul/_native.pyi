@@ -85,6 +85,9 @@ def tune(
     ends: Any = None,
     /,
 ) -> tuple[str, float, float]: ...
+def quantized_linear(
+    x: Any, weight: Weight, settings: Settings, bias: Any, weight_scale: Any, residual: Any, /
+) -> Any: ...
 def matmul(
     dense: Any,
     weight: Weight,

@@ -3,8 +3,11 @@
 A gated product has the gate in the first half of z's last axis.
 """
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from spmul._core.activation import Activation, activate, slope
 from spmul._core.arrays.torch_library import LIBRARY
@@ -20,6 +23,32 @@ def result_width(rows: int, gated: bool) -> int:
 def _halves(z: Tensor) -> tuple[Tensor, Tensor]:
     gate, up = z.tensor_split(2, -1)
     return gate, up
+
+
+def _activated(z: Tensor, activation: Activation) -> Tensor:
+    if (activation.threshold, activation.upper_bound, activation.scale) != (0, math.inf, 1):
+        return activate(z.float(), activation, LIBRARY)  # type: ignore[no-any-return]
+    # PyTorch's own take one pass, and save the least for the backward pass.
+    if activation.name in ("gelu", "gelu_tanh"):
+        return functional.gelu(z, approximate="none" if activation.name == "gelu" else "tanh")
+    return functional.relu(z) if activation.name == "relu" else functional.silu(z)
+
+
+def finish(z: Tensor, activation: Activation | None, gated: bool, residual: Tensor | None) -> Tensor:
+    """activation(z) + residual, or activation(gate) * up + residual, in z's type."""
+    result_width(z.shape[-1], gated)
+    gate, up = _halves(z) if gated else (z, None)
+    y = gate if activation is None else _activated(gate, activation)
+    if up is not None:
+        y = y * up
+    if residual is not None:
+        sizes = zip(residual.shape[::-1], y.shape[::-1], strict=False)
+        if residual.ndim > y.ndim or not all(size in (full, 1) for size, full in sizes):
+            raise ArgumentError(
+                f"residual is {list(residual.shape)}; expected a shape that broadcasts to {list(y.shape)}"
+            )
+        y = y + residual
+    return y.to(z.dtype).contiguous()
 
 
 def slopes(z: Tensor, activation: Activation | None, gated: bool) -> Tensor:

@@ -96,9 +96,7 @@ class _Matmul(NamedTuple):
             beta = 0 if self.beta is self.c is None else self.beta
             y = _native.matmul(self.x, weight, options, self.is_left, self.alpha, beta, self.c, self.bias, None)
         else:
-            raise ArgumentError(
-                "weight_scale, input_scale, gated and residual do not go with is_left, alpha, beta or c"
-            )
+            raise ArgumentError("scales, gated and residual do not go with is_left, alpha, beta or c")
         return y  # type: ignore[no-any-return]
 
     def describe(self) -> Tensor:

@@ -11,8 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from spmul._core.errors import FormatError
 from spmul._io.model_folder import BITMASK, SCALE, WEIGHT, Form
 from spmul._structured.formats import two_four
-from spmul._structured.operators import structured_matmul
-from spmul._vllm import tokens
+from spmul._vllm import fusion
 from spmul._vllm.shard import Span, Window, spans_of
 from spmul._vllm.staging import Staging
 from spmul.torch import SparseLinear, _folder
@@ -65,7 +64,6 @@ class SparseLinearMethod(LinearMethodBase):
             stored = zip(self.spans, self.staging.finish(layer), strict=True)
             made = [self._loaded(layer, span, tensors) for span, tensors in stored]
         self.storages = [each._storage if isinstance(each, SparseLinear) else None for each in made]
-        self.fuses = tokens.can_fuse(device)
         for name in (WEIGHT, BITMASK, SCALE):
             layer._parameters.pop(name, None)
         for index, each in enumerate(made):
@@ -104,7 +102,6 @@ class SparseLinearMethod(LinearMethodBase):
         weight, scale = getattr(layer, _named(WEIGHT, index)), getattr(layer, _named(SCALE, index))
         if storage is None:
             return nn.functional.linear(x, weight, bias)
-        if scale is not None and self.fuses and torch.compiler.is_compiling():
-            narrow, token_scale = tokens.quantize(x, storage.values)
-            return structured_matmul(narrow, weight, storage.shape, storage.values, x.dtype, bias, scale, token_scale)
+        if torch.compiler.is_compiling():
+            fusion.install()
         return storage.linear({"_packed": weight, "weight_scale": scale}, x, bias, False)

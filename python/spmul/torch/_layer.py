@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from spmul import Sparse24, is_pruned
+from spmul._core.activation import Activation, as_activation
 from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError
 from spmul._core.tracing import is_observed
-from spmul.torch import _ops, _pickles, _sources, _state, _tracing, _weight_view
+from spmul._structured.epilogue import finish
+from spmul.torch import _fusion, _ops, _pickles, _sources, _state, _tracing, _weight_view
 from spmul.torch._linked import PackedBytes, admit_subclasses
 from spmul.torch._options import Options, as_tensor, float_type, prune_method
 from spmul.torch._state_parts import PartAttribute, refresh_parts
@@ -164,6 +166,7 @@ class SparseLinear(nn.Linear):
         if not self._storage.options.trainable:
             if torch.compiler.is_compiling():
                 admit_subclasses()
+                _fusion.install()
             elif is_observed() and type(packed := self._buffers["_packed"]) is PackedBytes:
                 return {**self._buffers, "_packed": packed.as_subclass(Tensor)}  # Tracers take no subclass.
             return self._buffers
@@ -207,19 +210,47 @@ class SparseLinear(nn.Linear):
     def weight(self, value: Tensor) -> None:
         _weight_view.require_own(self, value)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        activation: str | Activation | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """The options are those of `spmul.linear`. With no gradient wanted, a frozen layer's kernel applies them."""
         # Module.__getattr__ costs as much as the rest of a plain call, so the dictionary is read directly.
         # DataParallel and torch.nn.utils.prune keep the bias elsewhere.
         parameters = self._parameters
-        return self._linear(input, parameters["bias"] if "bias" in parameters else self.bias)  # noqa: SIM401
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if activation is None and not gated and residual is None:
+            return self._linear(input, bias)
+        if self._is_transposed_for_adapter is not None:
+            raise ArgumentError(
+                "an adapter wraps this layer, and would add its update after the activation or the gate; "
+                "apply activation, gated and residual to the adapter's result"
+            )
+        if residual is not None and not isinstance(residual, Tensor):
+            raise DTypeError(f"residual is a {type(residual).__name__}; expected a tensor")
+        if not self.trainable and _tracing.is_plain_call(input, bias) and _tracing.is_plain_operand(residual):
+            return self._multiply(input, bias, activation, gated, residual)
+        # Apart, the backward pass need not compute the sums again, and the compiler fuses what it can.
+        chosen = None if activation is None else as_activation(activation)
+        return finish(self._linear(input, bias), chosen, gated, residual)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, *epilogue: Any) -> Tensor:
+        storage = self._storage
+        held: Held = self._buffers
+        (rows, cols), format = storage.shape, storage.options.format
+        packed, scale = held["_packed"], held["weight_scale"]
+        return _ops.multiply(
+            x, packed, rows, cols, storage.values, bias, scale, format.bits, format.group_size, *epilogue
+        )
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         storage = self._storage
-        trainable, _, format = storage.options
-        if not trainable and _tracing.is_plain_call(x, bias):
-            held: Held = self._buffers
-            packed, scale = held["_packed"], held["weight_scale"]
-            return _ops.multiply(x, packed, *storage.shape, storage.values, bias, scale, format.bits, format.group_size)
+        if not storage.options.trainable and _tracing.is_plain_call(x, bias):
+            return self._multiply(x, bias)
         if not isinstance(x, Tensor):
             raise DTypeError(f"input is a {type(x).__name__}; expected a tensor")
         if x.is_nested:  # nn.TransformerEncoder makes these from padded batches.

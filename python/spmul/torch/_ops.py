@@ -6,24 +6,25 @@ A packed weight travels as a uint8 tensor with its sizes and type. Importing thi
 
 import math
 from collections.abc import Container, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from spmul import _native
+from spmul._core.activation import Activation
 from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError, DTypeError
-from spmul._core.operators import define_product, run_with_derivatives
+from spmul._core.operators import define, define_product, run_with_derivatives
+from spmul._structured.epilogue import result_width
 from spmul._structured.operators import expand
 from spmul._structured.settings import settings
 from spmul.torch._input_gradient import expect_input_gradient, input_gradient
 from spmul.torch._tracing import needs_operator
 
-__all__ = ["expand", "linear", "multiply", "quantize_rows"]
+__all__ = ["FusedLinear", "expand", "fused_linear", "linear", "multiply", "quantize_rows"]
 
-_SETTINGS = {dtype: settings(None, dtype, None, False, None) for dtype in TYPES}
 _TWO_OF_FOUR = 0
 
 
@@ -44,15 +45,24 @@ def multiply(
     scale: Tensor | None,
     bits: int = 0,
     group_size: int = 0,
+    activation: str | Activation | None = None,
+    gated: bool = False,
+    residual: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """x @ weight.T + bias. With a `scale` the weight has 8 bits, and `x` is converted to them first."""
+    """`spmul.linear`. With a `scale` the weight has 8 bits, and an `x` with no `input_scale` is converted to them."""
     weight = _native.Weight(packed, TYPES[dtype], (rows, cols), _TWO_OF_FOUR, bits, group_size, False)
-    if bits and x.dtype != dtype and x.is_floating_point():
-        wide: Tensor = _native.linear(x.to(dtype), weight, _SETTINGS[torch.float32], bias, None, None, None)
-        return wide.to(x.dtype)
-    tokens, token_scale = (x, None) if scale is None else _native.quantize_rows(x, TYPES[dtype])
-    out_dtype = dtype if scale is None else x.dtype
-    y: Tensor = _native.linear(tokens, weight, _SETTINGS[out_dtype], bias, scale, token_scale, None)
+    y: Tensor
+    if scale is not None and input_scale is None:
+        options = settings(activation, x.dtype, None, False, None, gated)
+        y = _native.quantized_linear(x, weight, options, bias, scale, residual)
+    elif bits and x.dtype != dtype and x.is_floating_point():
+        options = settings(activation, torch.float32, None, False, None, gated)
+        y = _native.linear(x.to(dtype), weight, options, bias, None, None, None, residual).to(x.dtype)
+    else:
+        options = settings(activation, out_dtype or dtype, None, False, None, gated)
+        y = _native.linear(x, weight, options, bias, scale, input_scale, None, residual)
     return y
 
 
@@ -124,6 +134,50 @@ _linear = define_product(
     " int bits=0, int group_size=0) -> Tensor",
     _Linear,
 )
+
+
+class FusedLinear(NamedTuple):
+    """`multiply`, with no derivatives. It is for graphs whose derivatives the compiler has already written out."""
+
+    x: Tensor
+    packed: Tensor
+    rows: int
+    cols: int
+    dtype: torch.dtype
+    bias: Tensor | None = None
+    scale: Tensor | None = None
+    bits: int = 0
+    group_size: int = 0
+    activation: str | None = None
+    gated: bool = False
+    residual: Tensor | None = None
+    input_scale: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+
+    def run(self) -> Tensor:
+        return multiply(*self)
+
+    def describe(self) -> Tensor:
+        shape = (*self.x.shape[:-1], result_width(self.rows, self.gated))
+        return self.x.new_empty(shape, dtype=self.out_dtype or self.x.dtype)
+
+
+fused_linear = define(
+    "fused_linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias=None,"
+    " Tensor? scale=None, int bits=0, int group_size=0, str? activation=None, bool gated=False, Tensor? residual=None,"
+    " Tensor? input_scale=None, ScalarType? out_dtype=None) -> Tensor",
+    FusedLinear,
+)
+_dispatch_fused = vars(fused_linear)["_op"]
+
+
+def _call_fused(x: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    return (_dispatch_fused if needs_operator(x) else multiply)(x, *arguments, **named)
+
+
+# Inductor's code calls the operator from Python. The dispatcher would convert each argument to C++ and back, only to
+# reach `multiply`, which takes as long as launching the kernel does.
+vars(fused_linear)["_op"] = _call_fused
 
 
 def linear(

@@ -40,6 +40,10 @@ def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
     )
 
 
+def is_plain_operand(tensor: Tensor | None) -> bool:
+    return tensor is None or (type(tensor) is Tensor and not (tensor.requires_grad and torch.is_grad_enabled()))
+
+
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

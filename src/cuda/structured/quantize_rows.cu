@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQua
   const View &x = call.x, &quantized = call.quantized;
   const std::int64_t first_single = std::int64_t{vectors} * size + threadIdx.x, row = blockIdx.x;
   ptx::let_next_kernel_start();  // The product that follows can fetch its weights meanwhile.
+  ptx::wait_for_previous_kernel();
 
   for (std::int64_t batch = blockIdx.y; batch < x.batches; batch += gridDim.y) {
     const auto* from = reinterpret_cast<const Vector<Wide, size>*>(&x.at<Wide>(batch, row, 0));
@@ -86,15 +87,25 @@ int threads_for(std::int64_t rows, std::int64_t loads, const Card& gpu_card) {
 void launch_quantize_rows(Queue queue, const RowQuantization& call) {
   constexpr std::int64_t max_grid_height = 65535;
   const View& x = call.x;
+  const Card& gpu_card = card(queue.device.index);
+  // Between two products, a kernel that started only after the first had drained would keep the second waiting too.
+  cudaLaunchAttribute overlapped{};
+  overlapped.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlapped.val.programmaticStreamSerializationAllowed = 1;
   visit_types(call, [&]<class Wide, class Narrow>() {
     constexpr int size = vector_size<Wide>;
     const bool is_vectorised = x.has_aligned_rows(vector_bytes) && call.quantized.has_aligned_rows(size);
     const int vectors = is_vectorised ? static_cast<int>(x.cols / size) : 0;
-    const int threads = threads_for(x.batches * x.rows, is_vectorised ? vectors : x.cols, card(queue.device.index));
-    const dim3 grid(x.rows, std::min(x.batches, max_grid_height));
-    quantize_rows_kernel<Wide, Narrow><<<grid, threads, 0, stream_of(queue)>>>(call, vectors);
+    const int threads = threads_for(x.batches * x.rows, is_vectorised ? vectors : x.cols, gpu_card);
+    const cudaLaunchConfig_t config{.gridDim = dim3(x.rows, std::min(x.batches, max_grid_height)),
+                                    .blockDim = dim3(threads),
+                                    .dynamicSmemBytes = 0,
+                                    .stream = stream_of(queue),
+                                    .attrs = &overlapped,
+                                    .numAttrs = gpu_card.compute_capability >= 90 ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, quantize_rows_kernel<Wide, Narrow>, call, vectors),
+          "launching the kernel that quantizes rows");
   });
-  check(cudaGetLastError(), "launching the kernel that quantizes rows");
 }
 
 }  // namespace spmul::cuda

@@ -33,6 +33,24 @@ def linear_with_every_option(draw):
     )
 
 
+def gated_with_a_residual(draw):
+    w = spmul.compress(d := spmul.prune(draw(6, 8)))
+    return (
+        lambda x, b, f, r: spmul.linear(x, w, b, activation="silu", weight_scale=f, gated=True, residual=r),
+        lambda x, b, f, r: functional.silu((z := x @ d.T * f + b)[..., :3]) * z[..., 3:] + r,
+        [draw(2, 8), draw(6), draw(6), draw(2, 3)],
+    )
+
+
+def a_bare_gate_and_its_input_as_the_residual(draw):
+    w = spmul.compress(d := spmul.prune(draw(8, 4)))
+    return (
+        lambda x: spmul.linear(x, w, gated=True, residual=x),
+        lambda x: (x @ d[:4].T) * (x @ d[4:].T) + x,
+        [draw(2, 4)],
+    )
+
+
 def matmul_with_every_option(draw):
     w = spmul.compress(d := spmul.prune(draw(3, 8)))
     return (
@@ -83,8 +101,19 @@ def a_trainable_layer(draw):
     )
 
 
-MAIN = [linear_with_every_option, matmul_with_every_option, the_operator_on_either_side, a_trainable_layer]
-MORE = [a_batch_of_weights_and_a_vector, a_batch_on_the_right, a_frozen_layer]
+MAIN = [
+    linear_with_every_option,
+    gated_with_a_residual,
+    matmul_with_every_option,
+    the_operator_on_either_side,
+    a_trainable_layer,
+]
+MORE = [
+    a_batch_of_weights_and_a_vector,
+    a_batch_on_the_right,
+    a_frozen_layer,
+    a_bare_gate_and_its_input_as_the_residual,
+]
 
 
 @pytest.mark.parametrize("use", DERIVATIVES)

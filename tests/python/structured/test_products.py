@@ -253,3 +253,45 @@ def test_an_int8_product_whose_sums_might_not_fit_is_refused():
     assert product(262_140) == 131_070 * 128 * 128
     with pytest.raises(spmul.Error, match="could overflow int32"):
         product(262_144)
+
+
+@pytest.mark.parametrize("dtype", [*WEIGHT_TYPES, "4-bit"])
+@pytest.mark.parametrize(("tokens", "width"), [((), 5), ((3,), 64), ((2, 3, 70), 67)])
+def test_a_gate_and_a_residual(place, rng, dtype, tokens, width):
+    w, x, r = pruned(rng, 2 * width, 70), integers(rng, *tokens, 70), integers(rng, *tokens, width)
+    bias, scale = integers(rng, 2 * width), integers(rng, 2 * width) / 2
+    if dtype == "4-bit":
+        dtype, w = np.float16, 7 * np.sign(w)
+        packed = spmul.quantize(place.put(w, dtype), bits=4, group_size=32)
+    else:
+        packed = place.pack(w, dtype)
+    z = x @ w.T * scale + bias
+    operands = place.put(x, dtype), packed, place.put(bias)
+    options = {"activation": "relu", "weight_scale": place.put(scale), "gated": True, "out_dtype": np.float32}
+    want = np.maximum(z[..., :width], 0) * z[..., width:] + r
+    assert_equal(spmul.linear(*operands, residual=place.put(r, np.float16), **options), want)
+    out = laid_out(place, rng, r, np.float32)
+    assert spmul.explain(*operands, residual=out, out=out, **options)
+    assert spmul.linear(*operands, residual=out, out=out, **options) is out
+    assert_equal(out, want)
+
+
+def test_a_residual_may_be_an_out_that_takes_several_calls(place, rng):
+    w, x, r = pruned(rng, 2, 1, 4, 8), integers(rng, 3, 1, 1, 5, 8), integers(rng, 3, 2, 2, 5, 4)
+    out = place.put(r)
+    spmul.linear(place.put(x.repeat(2, 2)), place.pack(w), residual=out, out=out)
+    assert_equal(out, x @ w.swapaxes(-1, -2) + r)
+
+
+def test_a_gate_or_a_residual_that_does_not_fit_is_refused(place, rng):
+    x, w, room = place.put(integers(rng, 3, 8)), place.pack(pruned(rng, 4, 8)), place.put(np.ones((4, 4)), np.float32)
+    for weight, options, message in [
+        (place.pack(pruned(rng, 5, 8)), {"gated": True}, "even number"),
+        (w, {"gated": True, "residual": room[:3]}, r"residual is \[3, 4\]"),
+        (w, {"gated": True, "bias": room[0, :2]}, r"bias is \[2\]"),
+        (w, {"residual": 1}, "residual is a int"),
+        (w, {"residual": room[1:], "out": room[:3]}, "overlaps"),
+    ]:
+        with pytest.raises(spmul.Error, match=message):
+            spmul.linear(x, weight, **options)
+    assert_equal(room, np.ones((4, 4)))
