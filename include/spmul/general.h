@@ -128,6 +128,11 @@ typedef struct spmul_general_options {
 SPMUL_API spmul_status spmul_general_multiply(const spmul_operand* a, const spmul_operand* b, const spmul_dense* d,
                                               const spmul_general_options* options);
 
+/* The kernel that spmul_general_multiply would run, and why. The text starts with the kernel's name and is cut to fit.
+ * It writes nothing to D, and never waits. */
+SPMUL_API spmul_status spmul_general_explain(const spmul_operand* a, const spmul_operand* b, const spmul_dense* d,
+                                             const spmul_general_options* options, char* text, size_t capacity);
+
 /* A product with a sparse result, which is a new matrix. If all operands are sparse it keeps entries that cancel to
  * zero; otherwise it has the elements that are not zero. */
 SPMUL_API spmul_status spmul_general_multiply_to_sparse(const spmul_operand* a, const spmul_operand* b,

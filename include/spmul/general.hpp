@@ -1,9 +1,11 @@
 // General sparse matrices in C++. general.h gives the meaning of each call; here a failure throws spmul::Error.
 #pragma once
 
+#include <array>
 #include <complex>
 #include <concepts>
 #include <memory>
+#include <string>
 
 #include "spmul/base.hpp"
 #include "spmul/general.h"
@@ -208,6 +210,13 @@ inline Type promote_types(Type a, Type b) {
 
 inline void multiply(const Operand& a, const Operand& b, const Dense& d, const GeneralOptions& options = {}) {
   detail::check(spmul_general_multiply(detail::to_c(a), detail::to_c(b), detail::to_c(d), detail::to_c(options)));
+}
+
+inline std::string explain(const Operand& a, const Operand& b, const Dense& d, const GeneralOptions& options = {}) {
+  std::array<char, 1024> text{};
+  detail::check(spmul_general_explain(detail::to_c(a), detail::to_c(b), detail::to_c(d), detail::to_c(options),
+                                      text.data(), text.size()));
+  return text.data();
 }
 
 [[nodiscard]] inline SparseMatrix multiply_to_sparse(const Operand& a, const Operand& b,

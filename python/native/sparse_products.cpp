@@ -72,10 +72,13 @@ class SparseProduct {
   }
 
   nb::object write_to(const Array& out) const {
-    if (out.shape != shape_) fail(Status::argument, "out is ", out.shape, "; expected ", shape_);
-    const Dense result = is_column() ? out.matrix().transposed() : out.matrix();
+    const Dense result = as_result(out);
     run(Owner(out), [&](const Operand& a, const Operand& b) { multiply(a, b, result, options_); });
     return out.object;
+  }
+
+  [[nodiscard]] std::string explain_for(const Array& out) const {
+    return explain(a_.operand(false), b_.operand(true), as_result(out), options_);
   }
 
   Sparse to_sparse(Type type) {
@@ -87,6 +90,11 @@ class SparseProduct {
 
  private:
   [[nodiscard]] bool is_column() const { return b_.shape().size() == 1; }
+
+  [[nodiscard]] Dense as_result(const Array& out) const {
+    if (out.shape != shape_) fail(Status::argument, "out is ", out.shape, "; expected ", shape_);
+    return is_column() ? out.matrix().transposed() : out.matrix();
+  }
 
   template <class Call>
   void run(const Owner& of_result, Call call) const {
@@ -132,6 +140,10 @@ Sparse multiply_into_sparse(nb::handle a, nb::handle b, nb::handle alpha, nb::ha
   return product.to_sparse(static_cast<Type>(type));
 }
 
+nb::str explain_into(nb::handle a, nb::handle b, nb::handle out) {
+  return nb::str(SparseProduct(a, b).explain_for(Array::output(out, "out")).c_str());
+}
+
 /// For an output that Python fills.
 void check_output(nb::handle object) {
   const Array out = Array::output(object, "out");
@@ -145,6 +157,7 @@ void bind_sparse_products(nb::module_& module) {
   module.def("multiply_plainly", multiply_plainly, any, any, any);
   module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), nb::arg(), any);
   module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg());
+  module.def("explain_into", explain_into, any, any, any);
   module.def("check_output", check_output);
   module.def("promote_types",
              [](int a, int b) { return static_cast<int>(promote_types(static_cast<Type>(a), static_cast<Type>(b))); });

@@ -70,6 +70,8 @@ SUITES = {
     "spmv": Suite("a general sparse matrix times a vector", "general:spmv", default_on=("cuda", "cpu")),
     "spmm": Suite("a general sparse matrix times a dense one", "general:spmm", default_on=("cuda", "cpu")),
     "spgemm": Suite("a general sparse matrix squared", "general:spgemm"),
+    "unstructured-few": Suite("a pruned weight with no pattern, few tokens", "unstructured:few"),
+    "unstructured-many": Suite("a pruned weight with no pattern, many tokens", "unstructured:many"),
     "integers": Suite("general products in int32 and bool, against fp32", "general:integers", default_on=()),
     "first-call": Suite("as_sparse and a first product with a vector", "general:first_call", default_on=()),
     "sweep": Suite("1 to 8192 tokens on three models' layers", "structured:sweep", default_on=()),

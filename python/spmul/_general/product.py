@@ -26,7 +26,7 @@ def _multiply_plainly(a: Any, b: Any, out: Any) -> Array | None:
         return None
 
 
-def _result_type(request: Request, out_dtype: Any, out: Any) -> Type:
+def result_type(request: Request, out_dtype: Any, out: Any) -> Type:
     named = None if out_dtype is None else general_type(out_dtype, "out_dtype")
     if out is None:
         require_same_kind_cast(request.type, named or request.type, "out_dtype")
@@ -108,7 +108,7 @@ def multiply(
         scratch,
         names_type=out is not None or out_dtype is not None,
     )
-    element = _result_type(request, out_dtype, out)
+    element = result_type(request, out_dtype, out)
     if is_sparse(out) or (out is None and not request.arrays):
         return _sparse_result(request, element, out)
     return _dense_result(request, element, out)

@@ -8,6 +8,8 @@ from spmul._core.arrays import Array
 from spmul._core.errors import ArgumentError, DTypeError, Error, GradientError
 from spmul._core.modules import load
 from spmul._core.tracing import is_observed, is_tensor, needs_gradient
+from spmul._general.explain import explain_product
+from spmul._general.matrix import SparseMatrix
 from spmul._structured.plan import Plan
 from spmul._structured.settings import settings
 from spmul._structured.weight import Sparse24
@@ -93,7 +95,7 @@ def linear(
 
 def explain(
     x: Array,
-    w: Sparse24,
+    w: Sparse24 | SparseMatrix,
     bias: Array | float | None = None,
     *,
     activation: str | Activation | None = None,
@@ -107,7 +109,14 @@ def explain(
     fast: bool = False,
     kernel: str | None = None,
 ) -> str:
-    """The kernel that `linear` would run with these arguments, and why. The wording may change between releases."""
+    """The kernel that `linear` would run with these arguments, and why. The wording may change between releases.
+
+    For a `SparseMatrix`, it is the kernel of `matmul(x, w.T)`.
+    """
+    if isinstance(w, SparseMatrix):
+        if gated or any(each is not None for each in (weight_scale, input_scale, residual, plan, kernel)):
+            raise ArgumentError("w is a SparseMatrix; expected no options but bias, activation, out_dtype and out")
+        return explain_product(x, w, bias, activation, out_dtype, out)
     options = settings(activation, out_dtype, plan, fast, kernel, gated)
     x, bias, weight_scale, input_scale, out, residual = map(
         _untracked, (x, bias, weight_scale, input_scale, out, residual)

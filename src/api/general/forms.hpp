@@ -14,7 +14,7 @@ namespace spmul::api {
 class Forms {
  public:
   struct Key {
-    enum class Kind : std::uint8_t { transpose, analysis, values } kind;
+    enum class Kind : std::uint8_t { transpose, analysis, values, packed } kind;
     bool transposed = false;
     Type type{};
     bool conjugated = false;

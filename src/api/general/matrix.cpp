@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/general/packed_backend.hpp"
+
 using namespace spmul;
 using namespace spmul::general;
 
@@ -68,6 +70,13 @@ HeldCsr Storage::form(Stream stream, bool transposed, Type type, bool conjugated
   const auto fill = [&](Forms::Form& form) { form.values = derive_values(maker, transposed, kept, conjugated); };
   const Forms::Key key{Forms::Key::Kind::values, transposed, kept, conjugated};
   return {matrix.with_values(type, forms_.get(maker, key, fill).values.data())};
+}
+
+const Analysis* Storage::packed(Stream stream, bool transposed, Type type) {
+  const HeldCsr matrix = form(stream, transposed, type, false);
+  const Engine maker = engine(stream);
+  const auto fill = [&](Forms::Form& made) { made.analysis = maker.backend.packed()->pack(maker.context, matrix); };
+  return forms_.get(maker, {Forms::Key::Kind::packed, transposed, type}, fill).analysis.get();
 }
 
 void Storage::note_use(Stream stream) {

@@ -34,6 +34,8 @@ class Storage {
   const general::Analysis* analysis(Stream stream, bool transposed) {
     return pattern_->analysis(stream, side(transposed));
   }
+  /// For a matrix that owns its values, on a device that has such a form.
+  const general::Analysis* packed(Stream stream, bool transposed, Type type);
 
   /// Keeps the memory alive for all that is on the stream now.
   void note_use(Stream stream);

@@ -140,6 +140,15 @@ spmul_status spmul_general_multiply(const spmul_operand* a, const spmul_operand*
   });
 }
 
+spmul_status spmul_general_explain(const spmul_operand* a, const spmul_operand* b, const spmul_dense* d,
+                                   const spmul_general_options* options, char* text, size_t capacity) {
+  return guarded(__func__, [&] {
+    const DenseOperand out = require_general(check_output(d, "d"));
+    const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), &out);
+    write_text(explain_product(product, out.view), text, capacity);
+  });
+}
+
 spmul_status spmul_general_multiply_to_sparse(const spmul_operand* a, const spmul_operand* b,
                                               const spmul_general_options* options, spmul_sparse** d) {
   return guarded(__func__, [&] {

@@ -1,5 +1,7 @@
 #include "api/general/product.hpp"
 
+#include "api/general/packed.hpp"
+
 namespace spmul::api {
 
 using namespace general;
@@ -13,8 +15,9 @@ void multiply_sparse_by_dense(const Engine& engine, const spmul_sparse& a, const
   const Type type = scaling.out.type;
   Stream stream = engine.context.queue.stream;
   const UseScope use(a.storage.get(), stream);
-  const HeldCsr matrix = a.by_rows(stream, type);
   const Analysis* analysis = a.storage->analysis(stream, a.transposed);
+  if (multiply_packed(engine, a, b.dense, scaling)) return;
+  const HeldCsr matrix = a.by_rows(stream, type);
   Temporary converted;
   if (b.dense.type != type || b.conjugate_dense) {
     converted = Temporary(engine, type, b.rows(), b.cols());
@@ -29,6 +32,13 @@ void multiply_mixed(const Engine& engine, const GeneralProduct& product, const S
   if (product.a.is_sparse()) return multiply_sparse_by_dense(engine, product.a.sparse, product.b, scaling);
   multiply_sparse_by_dense(engine, product.b.transposed().sparse, product.a.transposed(),
                            {scaling.out.transposed(), scaling.alpha, scaling.beta, scaling.c.transposed()});
+}
+
+/// Whether the kernel that multiplies can also scale, and write a result of `type`.
+bool has_one_type(const GeneralProduct& product, Type type) {
+  const auto& c = product.c;
+  return product.compute_type == type && product.scaling_type == type &&
+         (!c || (c->type() == type && !c->conjugate_dense));
 }
 
 /// A matrix that is not yet anybody's.
@@ -83,11 +93,8 @@ void multiply_into(const GeneralProduct& product, const View& out) {
     scaling.c = dense_c.view;
   }
   const bool conjugate_c = c && c->conjugate_dense;
-  const bool has_one_type = product.compute_type == out.type && product.scaling_type == out.type &&
-                            (!c || c->type() == out.type) && !conjugate_c;
-
   const bool are_both_sparse = product.a.is_sparse() && product.b.is_sparse();
-  if (has_one_type && !are_both_sparse) return multiply_mixed(engine, product, scaling);
+  if (has_one_type(product, out.type) && !are_both_sparse) return multiply_mixed(engine, product, scaling);
 
   const Type type = unrounded(product.compute_type);
   std::optional<spmul_sparse> sparse_product;
@@ -101,6 +108,15 @@ void multiply_into(const GeneralProduct& product, const View& out) {
   else
     multiply_mixed(engine, product, {dense_product.view});
   engine.backend.combine(engine.context, {scaling, dense_product.view, product.scaling_type, false, conjugate_c});
+}
+
+std::string explain_product(const GeneralProduct& product, const View& out) {
+  if (out.is_empty()) return "none: the result is empty";
+  if (product.a.is_sparse() && product.b.is_sparse()) return "csr: both factors are sparse";
+  const Engine engine = product.first_sparse().engine(product.stream);
+  const Type type = has_one_type(product, out.type) ? out.type : unrounded(product.compute_type);
+  if (product.a.is_sparse()) return explain_packing(engine, product.a.sparse, product.b.dense, type);
+  return explain_packing(engine, product.b.transposed().sparse, product.a.dense.transposed(), type);
 }
 
 spmul_sparse multiply_into_sparse(const GeneralProduct& product) {

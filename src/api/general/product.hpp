@@ -30,6 +30,8 @@ struct GeneralProduct {
 };
 
 void multiply_into(const GeneralProduct& product, const View& out);
+/// The kernel that multiply_into would run, and why.
+std::string explain_product(const GeneralProduct& product, const View& out);
 spmul_sparse multiply_into_sparse(const GeneralProduct& product);
 
 }  // namespace spmul::api

@@ -19,6 +19,8 @@ class PendingWork {
   virtual void add(Queue queue) noexcept = 0;
 };
 
+class PackedBackend;
+
 /// The general sparse operations of one kind of device. The front door has checked the arguments, and reduces every
 /// layout, transposition and mix of types to these. Sparse matrices may be empty, but not dense outputs.
 /// Work may still be queued on return.
@@ -48,6 +50,8 @@ class Backend {
   /// Sparse x dense. a, b, out and c have one type; the dense ones have any strides.
   virtual void multiply_dense(const Context& context, const Csr& a, const Analysis* analysis, const View& b,
                               const Scaling& scaling) const = 0;
+  /// Null if the device has no such form.
+  [[nodiscard]] virtual const PackedBackend* packed() const { return nullptr; }
   /// Sparse x sparse, with a result of `type`. The values of a and b are of sum_type(type).
   [[nodiscard]] virtual OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
                                                  std::size_t scratch_bytes) const = 0;

@@ -5,6 +5,7 @@ spmul_add_cuda_part(cuda_general SOURCES
   dense_product.cu
   memory.cpp
   primitives.cu
+  repack.cu
   spgemm/spgemm.cu
   spgemm/pattern.cu
   spgemm/sliced.cu
@@ -12,3 +13,4 @@ spmul_add_cuda_part(cuda_general SOURCES
   spmm.cu
   spmv.cu)
 target_compile_options(spmul_cuda_general PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda>)
+add_subdirectory(tensor_cores)

@@ -1,3 +1,4 @@
+#include "cuda/general/tensor_cores/backend.hpp"
 #include "cuda/general/operations.hpp"
 #include "cuda/runtime.hpp"
 
@@ -45,6 +46,7 @@ class GeneralBackend final : public Backend {
                       const Scaling& scaling) const override {
     on_its_gpu(device::multiply_dense, context, a, *analysis, b, scaling);
   }
+  [[nodiscard]] const PackedBackend* packed() const override { return &device::bitmap::backend(); }
   [[nodiscard]] OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
                                          std::size_t scratch_bytes) const override {
     return on_its_gpu(device::multiply_sparse, context, a, b, type, scratch_bytes);

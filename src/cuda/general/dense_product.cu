@@ -1,15 +1,12 @@
 // Products with a dense matrix: the analysis, the choice of kernel, and the steps before and after it.
 #include <bit>
-#include <cstdlib>
 
 #include "cuda/general/operations.hpp"
+#include "cuda/general/slabs.hpp"
 #include "cuda/general/tile.cuh"
 
 namespace spmul::general::device {
 namespace {
-
-/// The columns of a wide product are taken in slabs whose scratch is about this large.
-constexpr std::int64_t slab_bytes = 256 << 20;
 
 struct Tiling final : Analysis {
   int spacing = 0;
@@ -53,46 +50,6 @@ void finish(const Context& context, const TiledProduct& product, const Tiling& t
     launch(context, finish_split_rows<T>, blocks, threads, product, tiling.finishers.data<std::int32_t>(),
            tiling.split_rows, tiling.spacing, width);
   });
-}
-
-constexpr int square = 32, repack_threads = 256;
-
-/// Copies a square at a time through shared memory, so that reads and writes are both coalesced. The columns that `to`
-/// has beyond those of `from` become zero.
-template <class T>
-__global__ void __launch_bounds__(repack_threads) repack_kernel(View from, View to, bool read_down) {
-  __shared__ T staged[square][square + 1];
-  const std::int64_t first_row = std::int64_t{blockIdx.x} * square, first_col = blockIdx.y * square;
-  const int across = threadIdx.x % square;
-#pragma unroll
-  for (int k = 0; k < square * square / repack_threads; ++k) {
-    const int line = (k * repack_threads + threadIdx.x) / square;
-    const int r = read_down ? across : line, c = read_down ? line : across;
-    const bool exists = first_row + r < from.rows && first_col + c < from.cols;
-    staged[r][c] = exists ? from.at<T>(0, first_row + r, first_col + c) : T{};
-  }
-  __syncthreads();
-  for (int r = threadIdx.x / square; r < square; r += repack_threads / square) {
-    if (first_row + r < to.rows && first_col + across < to.cols) {
-      to.at<T>(0, first_row + r, first_col + across) = staged[r][across];
-    }
-  }
-}
-
-/// A copy of `from` in `memory`, as multiply_packed_rows needs it.
-View repack(const Context& context, const View& from, void* memory) {
-  const View to = row_major_view(memory, from.type, from.rows, round_up(from.cols, pack_elements(size_of(from.type))));
-  const dim3 blocks(ceil_div(to.rows, square), ceil_div(to.cols, square));
-  const bool read_down = std::abs(from.row_stride) < std::abs(from.col_stride);
-  visit_element_type(
-      from.type, [&]<class T>() { launch(context, repack_kernel<T>, blocks, repack_threads, from, to, read_down); });
-  return to;
-}
-
-View columns_of(View view, std::int64_t first, std::int64_t count) {
-  if (view.is_present()) view.data = static_cast<std::byte*>(view.data) + first * view.col_stride * size_of(view.type);
-  view.cols = count;
-  return view;
 }
 
 enum class Method { by_columns, by_rows, by_repacked_rows };
@@ -150,11 +107,9 @@ void multiply_dense(const Context& context, const Csr& a, const Analysis& analys
   if (copy_bytes > 0) copy = {context, round_up(slab, pack) * copy_bytes};
   for (std::int64_t first = 0; first < b.cols; first += slab) {
     const std::int64_t count = std::min(slab, b.cols - first);
-    const Scaling slab_scaling{columns_of(scaling.out, first, count), scaling.alpha, scaling.beta,
-                               columns_of(scaling.c, first, count)};
     TiledProduct product{a,
                          columns_of(b, first, count),
-                         slab_scaling,
+                         columns_of(scaling, first, count),
                          tiling.cuts.data<Cut>(),
                          tiling.low_offsets.data<std::uint16_t>(),
                          tiling.tiles,

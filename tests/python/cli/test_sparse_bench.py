@@ -22,6 +22,12 @@ def test_each_suite_races_its_rivals(command, device, tmp_path):
     assert [rivals[suite] for suite in SUITES] == [peers, peers, peers, {"spmul fp32"}, {"a later call", *peers}]
 
 
+def test_a_weight_with_no_pattern_races_dense(command, device, tmp_path):
+    words = ["--layer", "24x40", "--tokens", 3, "--seconds", 0.001, "--device", device, "-o", tmp_path / "b.json"]
+    assert command("bench", "unstructured-few", "unstructured-many", *words)[0] == 0
+    assert [set(row["speedups"]) for row in json.loads((tmp_path / "b.json").read_text())["results"]] == [{"dense"}] * 6
+
+
 def test_other_types_can_be_raced(command):
     types = [word for name in ("bf16", "int8", "complex128") for word in ("--dtype", name)]
     assert command("bench", "spmv", "spgemm", *types, "--seconds", 0.001, "--device", "cpu")[0] == 0
