@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Sequence
@@ -25,8 +26,9 @@ _CPU_ACTIVATIONS = 1 << 30
 
 def _state_error(states: Tensor, target: Tensor) -> Tensor:
     """Each token's squared error over its target's square: the next norm makes all tokens count alike."""
-    target = target.float()
-    return ((states.float() - target).square().sum(-1) / (target.square().sum(-1) + 1e-20)).mean()
+    error, size = (torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32) for each in (states - target, target))
+    mean: Tensor = (error.square() / (size.square() + 1e-20)).mean()
+    return mean
 
 
 class Distiller:
@@ -67,8 +69,8 @@ class Distiller:
             memory = _ACTIVATIONS_SHARE * (gpu_memory(device) - torch.cuda.memory_allocated(device) - gradients)
         return max(1, float(memory / (self._features * _SAVED_PER_FEATURE * model.dtype.itemsize)))
 
-    def backward(self, batch: Batch, row_tokens: int, state_weight: float) -> float:
-        """Gives the student's parameters their gradients, and returns the batch's divergence."""
+    def backward(self, batch: Batch, row_tokens: int, state_weight: float) -> Tensor:
+        """Gives the student's parameters their gradients, and returns the divergence of this process's batch."""
         while True:
             if self._pass_tokens < row_tokens and not self._recomputes:
                 self._recomputes = True
@@ -79,7 +81,7 @@ class Distiller:
             while self.is_compiled and rows % passes:  # Each shape is compiled anew.
                 passes += 1
             try:
-                return self._ranks.largest(self._accumulate(batch, passes, state_weight))
+                return self._accumulate(batch, passes, state_weight)
             except torch._dynamo.exc.TorchDynamoException as error:
                 if self._ranks.size > 1 or not self.is_compiled:
                     raise
@@ -92,12 +94,14 @@ class Distiller:
                 self._pass_tokens = -(-rows // passes) * row_tokens // 2
             self._student.model.zero_grad()
 
-    def _accumulate(self, batch: Batch, passes: int, state_weight: float) -> float:
-        pieces = {key: values.tensor_split(passes) for key, values in batch.items()}
+    def _accumulate(self, batch: Batch, passes: int, state_weight: float) -> Tensor:
+        pieces = {key: values.to(self._ranks.device).tensor_split(passes) for key, values in batch.items()}
         parts = [{key: values[index] for key, values in pieces.items()} for index in range(passes)]
         stance = torch.compiler.set_stance("default" if self.is_compiled else "force_eager")
-        with torch.enable_grad(), stance, sdpa_kernel(ANY_LENGTH_ATTENTION):
-            return float(sum(self._pass(part, 1 / passes, state_weight) for part in parts))
+        # A compiled step has one shape, and so may use cuDNN's attention.
+        attention = contextlib.nullcontext() if self.is_compiled else sdpa_kernel(ANY_LENGTH_ATTENTION)
+        with torch.enable_grad(), stance, attention:
+            return torch.as_tensor(sum(self._pass(part, 1 / passes, state_weight) for part in parts))
 
     def _pass(self, batch: Batch, share: float, state_weight: float) -> Tensor:
         ours, theirs = self._matched if state_weight else ([], [])

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from spmul._core.errors import ArgumentError, Error
 from spmul.models._recovery.budget import Budget
 from spmul.models._recovery.checkpoint import Checkpoint
@@ -59,6 +61,7 @@ class Training:
     def run(self) -> None:
         at = self.checkpoint.progress
         self._is_updating, self._saved_step = False, at.step
+        self._loss = torch.zeros(())
         if at.step:
             self.checkpoint.restore(self.optimizer)
         self._measure(is_recorded=not at.step)  # A resumed run only needs to know how long it takes.
@@ -69,7 +72,7 @@ class Training:
             self._train()
         except KeyboardInterrupt:
             # Other processes may have stopped elsewhere, and half an update is no state to go on from.
-            if self.ranks.size == 1 and not self._is_updating:
+            if self.ranks.size == 1 and not self._is_updating and math.isfinite(self._loss):
                 with contextlib.suppress(OSError):
                     self._save()
             raise
@@ -84,6 +87,7 @@ class Training:
         end = self.budget.seconds - self.closing_seconds - self._measuring_seconds
         tokens = self.budget.tokens - (at.written or 0)
         now = began = self._now()
+        self._draw()
         first_fraction, step_seconds = at.fraction, 2 * self._measuring_seconds
         while now + step_seconds < end and self._step(tokens - at.trained):
             before, now = now, self._now()
@@ -101,23 +105,30 @@ class Training:
                     self._save()
                 now = self._now()
 
+    def _draw(self) -> None:
+        self._drawn = self.samples.draw(
+            self.checkpoint.progress.step, self.checkpoint.plan.step_tokens, self.ranks.size
+        )
+
     def _step(self, tokens_left: float) -> bool:
-        at, ranks, step_tokens = self.checkpoint.progress, self.ranks, self.checkpoint.plan.step_tokens
-        batch, row_tokens = self.samples.draw(at.step, step_tokens, ranks.size)
+        at, ranks, (batch, row_tokens) = self.checkpoint.progress, self.ranks, self._drawn
         tokens = row_tokens * len(next(iter(batch.values())))
         if at.step and tokens > tokens_left:
             return False
         # Hidden states tell much from few tokens, but a language model is judged by its predictions in the end.
         state_weight = _STATE_WEIGHT * (1 - at.fraction if self.predicts_tokens else 1)
         share = {key: rows[ranks.rank :: ranks.size].contiguous() for key, rows in batch.items()}
-        if not math.isfinite(loss := self.distiller.backward(share, row_tokens, state_weight)):
-            raise self._diverged(f"the loss is {loss}")
+        self._loss = self.distiller.backward(share, row_tokens, state_weight)
         warmth = min(1, max((at.step + 1) / _WARM_UP_STEPS, at.fraction / _WARM_UP_FRACTION))
         self._is_updating = True
         rate = self.learning_rate * warmth * (1 - at.fraction)
         self.optimizer.step(rate, at.step, may_move=at.fraction < _MASKS_MOVE_UNTIL)
         at.step, at.trained = at.step + 1, at.trained + tokens
         self._is_updating = False
+        # Reading the loss waits for a GPU, so the host does its own work first. Nothing is saved before this check.
+        self._draw()
+        if not math.isfinite(loss := ranks.largest(float(self._loss))):
+            raise self._diverged(at.step - 1, f"the loss is {loss}")
         return True
 
     def _is_due(self, now: float) -> bool:
@@ -133,7 +144,7 @@ class Training:
             raise ArgumentError("the model or its teacher computes infinities or NaN; expected working models")
         # A large step lifts a good model's divergence a little, until the learning rate has fallen.
         if at.curve and not divergence < 2 * at.curve[0][1] + 0.25:
-            raise self._diverged(f"the held-out divergence rose from {at.curve[0][1]:.3g} to {divergence:.3g}")
+            raise self._diverged(at.step, f"the held-out divergence rose from {at.curve[0][1]:.3g} to {divergence:.3g}")
         if is_recorded:
             self._is_updating = True
             if at.curve and divergence < min(value for _, value in at.curve):
@@ -152,8 +163,8 @@ class Training:
             self.checkpoint.save(self.optimizer)
             self._saved_step = at.step
 
-    def _diverged(self, sign: str) -> DivergenceError:
+    def _diverged(self, step: int, sign: str) -> DivergenceError:
         return DivergenceError(
-            f"training diverged at step {self.checkpoint.progress.step}: {sign}. Repeat the command with "
+            f"training diverged at step {step}: {sign}. Repeat the command with "
             f"--learning-rate {min(self.learning_rate, self.default_rate) / 3:.1g} to go on from the last checkpoint"
         )
