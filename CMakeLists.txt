@@ -34,4 +34,5 @@ endif()
 
 if(SPMUL_PYTHON)
   add_subdirectory(python)
+  include(cmake/InstallWheel.cmake)
 endif()

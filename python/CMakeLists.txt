@@ -1,4 +1,4 @@
-# The package's native parts. Installing the component `python` lays them out as a wheel holds them.
+# The package's extension module. cmake/InstallWheel.cmake lays it out with the libraries.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -24,7 +24,3 @@ target_link_libraries(_native PRIVATE spmul::spmul spmul_warnings)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 
 add_custom_target(spmul_python DEPENDS _native spmul_dropin)
-
-install(TARGETS _native LIBRARY DESTINATION spmul COMPONENT python EXCLUDE_FROM_ALL)
-# A wheel holds no links, so the library goes in once, under the name that the loader asks for.
-install(PROGRAMS $<TARGET_FILE:spmul> DESTINATION spmul/lib RENAME libspmul.so.0 COMPONENT python EXCLUDE_FROM_ALL)

@@ -40,7 +40,3 @@ endif()
 include(GNUInstallDirs)
 install(TARGETS spmul_dropin LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/spmul-dropin)
 install(FILES include/cusparseLt.h DESTINATION ${CMAKE_INSTALL_LIBDIR}/spmul-dropin)
-
-set(in_package DESTINATION spmul/lib/spmul-dropin COMPONENT python EXCLUDE_FROM_ALL)
-install(PROGRAMS $<TARGET_FILE:spmul_dropin> ${in_package})
-install(FILES include/cusparseLt.h ${in_package})

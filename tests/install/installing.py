@@ -33,3 +33,16 @@ def run_consumer(folder, language, *defines):
     run(CMAKE, "-S", source, "-B", folder / "build", f"-DLANGUAGE={language}", *defines)
     run(CMAKE, "--build", folder / "build", "--target", "consumer")
     return run(folder / "build/consumer")
+
+
+def install(folder, requirement, **variables):
+    """Gives a function that runs the installed command."""
+    run(sys.executable, "-m", "venv", folder / "env")
+    run(folder / "env/bin/pip", "install", requirement, cwd=folder, **variables)
+    return lambda *arguments, **options: run(folder / "env/bin/spmul", *arguments, cwd=folder, COLUMNS=200, **options)
+
+
+def assert_demo_runs(spmul):
+    output = spmul("demo")
+    assert "mlp.c_fc" in output and "compressed" in output
+    assert "PyTorch is missing" in output and "spmul[torch]" in output

@@ -1,4 +1,4 @@
-"""Each way to get spmul, into a fresh environment outside the checkout. Most build it anew, so they take minutes."""
+"""Each way to get spmul from source, outside the checkout. They build it anew, so they take minutes."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from installing import BUILD, CONSUMER_OUTPUT, ROOT, run, run_consumer
+from installing import CONSUMER_OUTPUT, ROOT, assert_demo_runs, install, run, run_consumer
 
 
 @pytest.fixture(scope="module")
@@ -20,31 +20,6 @@ def without_nvcc(tmp_path_factory):
                 (folder / program.name).symlink_to(program)
         folders.append(str(folder))
     return {"PATH": ":".join(folders), "CUDACXX": None, "CUDA_PATH": None}
-
-
-def install(folder, requirement, **variables):
-    """Gives a function that runs the installed command."""
-    run(sys.executable, "-m", "venv", folder / "env")
-    run(folder / "env/bin/pip", "install", requirement, cwd=folder, **variables)
-    return lambda *arguments, **options: run(folder / "env/bin/spmul", *arguments, cwd=folder, COLUMNS=200, **options)
-
-
-def assert_demo_runs(spmul):
-    output = spmul("demo")
-    assert "mlp.c_fc" in output and "compressed" in output
-    assert "PyTorch is missing" in output and "spmul[torch]" in output
-
-
-def test_the_wheel(tmp_path):
-    """It has the GPU kernels wherever nvcc is, and must work whether or not there is a driver."""
-    options = "--no-deps", "--no-build-isolation", f"-Cbuild-dir={BUILD}"
-    run(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", tmp_path, ROOT)
-    spmul = install(tmp_path, *tmp_path.glob("*.whl"))
-    assert_demo_runs(spmul)
-    has_cuda = ".cu.o" in (BUILD / "compile_commands.json").read_text()
-    assert ("no CUDA" not in spmul("doctor")) == has_cuda
-    assert "pip install 'spmul[torch]'" in spmul("bench", status=1)
-    assert "Using random weights" in spmul("demo", HF_HUB_OFFLINE=1, HF_HOME=tmp_path / "empty")
 
 
 def test_the_sdist_without_nvcc(tmp_path, without_nvcc):

@@ -23,7 +23,7 @@ RECORD = Path(__file__).with_name("data") / "public-surface.txt"
 
 
 def _exported_symbols():
-    for library in (Path(spmul.__file__).parent / "lib").rglob("*.so*"):
+    for library in (Path(spmul.__file__).parent / "lib").rglob("*.so.*"):
         listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library], text=True)
         yield from (f"symbol {library.name}: {line.split()[-1]}" for line in listing.splitlines())
 

@@ -18,6 +18,7 @@ from spmul.cli import (
     _generate,
     _inspect,
     _multiply,
+    _prefix,
     _prune,
     _recover,
     _tune,
@@ -37,6 +38,7 @@ app.command()(_convert.convert)
 app.command()(_multiply.multiply)
 app.command()(_inspect.inspect)
 app.command()(_doctor.doctor)
+app.command()(_prefix.prefix)
 app.command(context_settings=_dropin.SETTINGS)(_dropin.dropin)
 
 

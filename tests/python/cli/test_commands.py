@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,6 +95,13 @@ def test_tune_saves_plans_that_load(command, tmp_path, device):
     assert status == 0 and "96x64" in out and ("geometric mean" in out) == (device == "cuda")
     assert [(each["shape"], each["tokens"]) for each in plans] == [([64, 128], 5), ([96, 64], 5)]
     assert spmul.Plan.from_json(plans[0]["plan"]).to_json() == plans[0]["plan"]
+
+
+def test_prefix_names_the_folder_to_build_against(command):
+    status, out, _ = command("prefix")
+    prefix = Path(out.removesuffix("\n"))
+    assert status == 0
+    assert (prefix / "include/spmul/spmul.h").exists() and (prefix / "lib/cmake/spmul/spmulConfig.cmake").exists()
 
 
 def test_doctor_tries_each_device(command, device):

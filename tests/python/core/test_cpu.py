@@ -18,8 +18,19 @@ print(spmul.explain(x, w))
 """
 
 
-def run_with(**variables):
-    command = [sys.executable, "-c", _PROGRAM]
+# Linux refuses AMX to a process with a signal stack that could not hold its registers.
+_WITH_A_SMALL_SIGNAL_STACK = """
+import ctypes, numpy as np, spmul
+stack = ctypes.create_string_buffer(8192)
+assert ctypes.CDLL(None).sigaltstack((ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack)), None) == 0
+x, w = np.ones((64, 256), "int8"), spmul.compress(spmul.prune(np.ones((256, 256), "int8")))
+assert (spmul.linear(x, w) == 128).all()
+print(spmul.explain(x, w))
+"""
+
+
+def run_with(program=_PROGRAM, **variables):
+    command = [sys.executable, "-c", program]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=False, timeout=120)
 
 
@@ -39,6 +50,16 @@ def test_the_environment_chooses_the_kernels_and_the_threads():
 
 def test_an_unknown_instruction_set_is_named():
     assert "SPMUL_CPU is 'sse9'; expected portable, avx2, avx512, amx or auto" in run_with(SPMUL_CPU="sse9").stderr
+
+
+def test_products_go_on_when_amx_is_refused(layer):
+    if not spmul.explain(*layer).startswith("cpu: amx"):
+        pytest.skip("this processor lacks AMX")
+    done = run_with(_WITH_A_SMALL_SIGNAL_STACK)
+    assert done.returncode == 0, done.stderr
+    if "for AMX" in done.stdout:
+        pytest.skip("this kernel did not refuse")
+    assert "panels in dot products" in done.stdout
 
 
 def test_pytorchs_thread_count_is_followed_and_changes_no_bit(layer):
