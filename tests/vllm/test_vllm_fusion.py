@@ -3,13 +3,9 @@
 import pytest
 import torch
 from test_vllm_layers import assert_near, build, source, tokens
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import config
-from torch._inductor.decomposition import select_decomp_table
 
+from fusing import GATED, PLAIN, RESIDUAL, compiled, steps_of
 from spmul.torch import _ops
-from spmul.torch._fusion import nodes
 
 
 def fused_block(form, is_split, has_adapter):
@@ -20,7 +16,7 @@ def fused_block(form, is_split, has_adapter):
     parts = {"gate_proj": (0, source(form, 128, 96)), "up_proj": (1, source(form, 128, 96, 1))}
     gate_up = build("MergedColumnParallelLinear", (128, [96, 96]), parts, "gate_up_proj", disable_tp=not is_split)
     down = build("RowParallelLinear", (96, 128), {"proj": (None, source(form, 96, 128))}, disable_tp=not is_split)
-    weight, products = tokens(128)[0], []
+    weight = tokens(128)[0]
 
     def run(x, residual):
         for _ in range(2):
@@ -30,24 +26,12 @@ def fused_block(form, is_split, has_adapter):
             x, residual = ir.ops.fused_add_rms_norm(down(SiluAndMul.forward_native(z)), residual, weight, 1e-5)
         return x, residual
 
-    def run_pass(module, _):
-        config.post_grad_custom_pre_pass(module.graph)
-        module.graph.lint()
-        module.recompile()
-        products.extend(nodes.call_of(node) for node in module.graph.nodes if node.target is _ops.fused_linear)
-        return make_boxed_func(module)
-
     torch.compiler.reset()
-    backend, operands = (
-        aot_autograd(fw_compiler=run_pass, decompositions=select_decomp_table()),
-        (tokens(128), -tokens(128)),
-    )
-    for got, want in zip(torch.compile(run, backend=backend, fullgraph=True)(*operands), run(*operands), strict=True):
+    operands = tokens(128), -tokens(128)
+    results, products = compiled(run, *operands)
+    for got, want in zip(results, run(*operands), strict=True):
         assert_near(got, want, 0.1 if form == "fp8" else 0.03)
-    return [(call.activation, call.gated, call.residual is not None) for call in products]
-
-
-GATED, RESIDUAL, PLAIN = ("silu", True, False), (None, False, True), (None, False, False)
+    return steps_of(products)
 
 
 @pytest.mark.parametrize("form", ["16-bit", "fp8", "4-bit"])

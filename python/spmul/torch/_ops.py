@@ -59,7 +59,8 @@ def multiply(
         y = _native.quantized_linear(x, weight, options, bias, scale, residual)
     elif bits and x.dtype != dtype and x.is_floating_point():
         options = settings(activation, torch.float32, None, False, None, gated)
-        y = _native.linear(x.to(dtype), weight, options, bias, None, None, None, residual).to(x.dtype)
+        y = _native.linear(x.to(dtype), weight, options, bias, None, None, None, residual)
+        y = y.to(x.dtype)
     else:
         options = settings(activation, out_dtype or dtype, None, False, None, gated)
         y = _native.linear(x, weight, options, bias, scale, input_scale, None, residual)

@@ -7,15 +7,13 @@ from traceback import extract_stack
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
-from torch._inductor.decomposition import select_decomp_table
 from torch.nn import functional
 
 import spmul
+from fusing import GATED, PLAIN, RESIDUAL, compiled, steps_of
 from spmul.torch import SparseLinear, _ops, sparsify
-from spmul.torch._fusion import nodes, tokens
+from spmul.torch._fusion import tokens
 from torch_support import assert_same
 
 KINDS = {"frozen": {}, "trainable": {"trainable": True}, "int8": {"quantize": torch.int8}, "4-bit": {"bits": 4}}
@@ -69,25 +67,10 @@ def test_an_adapter_cannot_add_its_update_after_the_activation():
         model[0](torch.randn(3, 16), activation="relu")
 
 
-def compiled(function, *operands, **options):
-    """The result, and the products, of Inductor's graph after the pass. Generating its code would take too long."""
-    products = []
-
-    def run_pass(module, _):
-        config.post_grad_custom_pre_pass(module.graph)
-        module.graph.lint()
-        module.recompile()
-        products.extend(nodes.call_of(node) for node in module.graph.nodes if node.target is _ops.fused_linear)
-        return make_boxed_func(module)
-
-    backend = aot_autograd(fw_compiler=run_pass, decompositions=select_decomp_table())
-    return torch.compile(function, backend=backend, fullgraph=True, **options)(*operands), products
-
-
 def fused(function, *operands, tolerance=1e-5, **options):
     got, products = compiled(function, *operands, **options)
     torch.testing.assert_close(got, function(*operands), rtol=tolerance, atol=tolerance)
-    return [(call.activation, call.gated, call.residual is not None) for call in products]
+    return steps_of(products)
 
 
 def spelt_out_gelu(z):
@@ -103,16 +86,15 @@ def chunked_gate(z):
     return up * functional.gelu(gate)
 
 
-PLAIN = (None, False, False)
 ENDINGS = [
     (lambda z, r: functional.gelu(z), ("gelu", False, False)),
     (lambda z, r: spelt_out_gelu(z), ("gelu_tanh", False, False)),
     (lambda z, r: z * z.sigmoid(), ("silu", False, False)),
     (lambda z, r: r + z.relu_(), ("relu", False, True)),
-    (lambda z, r: functional.dropout(z, 0.5, training=False) + r, (None, False, True)),
+    (lambda z, r: functional.dropout(z, 0.5, training=False) + r, RESIDUAL),
     (lambda z, r: chunked_gate(z), ("gelu", True, False)),
-    (lambda z, r: gate_of(z), ("silu", True, False)),
-    (lambda z, r: functional.silu(z[..., :6]) * z[..., 6:], ("silu", True, False)),
+    (lambda z, r: gate_of(z), GATED),
+    (lambda z, r: functional.silu(z[..., :6]) * z[..., 6:], GATED),
     (lambda z, r: gate_of(z, lambda gate: gate), (None, True, False)),
     (lambda z, r: gate_of(z, first=1), PLAIN),
     (lambda z, r: functional.silu(z[..., ::2]) * z[..., 1::2], PLAIN),
@@ -160,14 +142,13 @@ def test_hooks_dropout_and_the_backward_pass_keep_what_they_read():
 
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 1}
-RESIDUAL = (None, False, True)
 
 
 @pytest.mark.parametrize(
     ("family", "wanted"),
     [
         ("Bert", [PLAIN] * 3 + [RESIDUAL, ("gelu", False, False), RESIDUAL]),
-        ("Phi3", [PLAIN, RESIDUAL, ("silu", True, False), RESIDUAL]),
+        ("Phi3", [PLAIN, RESIDUAL, GATED, RESIDUAL]),
     ],
 )
 def test_the_blocks_of_transformers_are_fused(family, wanted):

@@ -48,9 +48,10 @@ def _half_read_by(node: Node, product: Node) -> int | None:
     if not isinstance(rows, int) or rows % 2 or node.kwargs:
         return None
     if node.target is aten.slice.Tensor and len(node.args) >= 4 and node.args[0] is product and node.args[1] in last:
-        if all(isinstance(bound, int | None) for bound in node.args[2:]):
+        bounds: Any = node.args[2:]
+        if all(isinstance(bound, int | None) for bound in bounds):
             halves: dict[range, int] = {range(rows // 2): 0, range(rows // 2, rows): 1}
-            return halves.get(range(rows)[slice(*node.args[2:])])
+            return halves.get(range(rows)[slice(*bounds)])
     elif node.target is operator.getitem:
         split: Any = node.args[0]
         sizes = {aten.split.Tensor: rows // 2, aten.split_with_sizes.default: [rows // 2] * 2}

@@ -36,7 +36,8 @@ def insert(before: Node, target: Any, *arguments: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, arguments)
     fakes: Any = map_arg(arguments, value_of)
-    with detect_fake_mode(fakes), enable_python_dispatcher():
+    mode: Any = detect_fake_mode(fakes)
+    with mode, enable_python_dispatcher():
         node.meta["val"] = target(*fakes)
     return node
 
