@@ -1,6 +1,7 @@
 """Tokens a second in vLLM, with 2:4 weights and with vLLM's own dense kernels of the same width.
 
-By default the model has Llama-3-8B's shape and random weights. `--models DENSE PRUNED` races two real ones instead.
+By default the model has Llama-3-8B's shape and random weights, and with `--shape experts` Qwen3-30B-A3B's.
+`--models DENSE PRUNED` races two real ones instead.
 """
 
 import argparse
@@ -37,9 +38,33 @@ LOADS = [
     Load("256 streams", 256, 128, 128),
     Load("prompts", 32, 2048, 1),
 ]
-HIDDEN, INTERMEDIATE = 4096, 14336
-INPUTS = {f"self_attn.{part}_proj": HIDDEN for part in "qkvo"}
-INPUTS |= {"mlp.gate_proj": HIDDEN, "mlp.up_proj": HIDDEN, "mlp.down_proj": INTERMEDIATE}
+
+
+class Shape(NamedTuple):
+    config: dict[str, Any]
+    inputs: dict[str, int]
+    """Of each layer of a block."""
+
+
+SHAPES = {
+    "llama": Shape(
+        {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128256, "num_hidden_layers": 32}
+        | {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
+        {f"self_attn.{part}_proj": 4096 for part in "qkvo"}
+        | {"mlp.gate_proj": 4096, "mlp.up_proj": 4096, "mlp.down_proj": 14336},
+    ),
+    "experts": Shape(  # Qwen3-30B-A3B's, with half of its blocks.
+        {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151936}
+        | {"num_hidden_layers": 24, "hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4}
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+        {f"self_attn.{part}_proj": 4096 if part == "o" else 2048 for part in "qkvo"}
+        | {
+            f"mlp.experts.{expert}.{part}_proj": inputs
+            for expert in range(128)
+            for part, inputs in {"gate": 2048, "up": 2048, "down": 768}.items()
+        },
+    ),
+}
 WIDTHS: dict[str, dict[str, Any]] = {
     "bf16": {},
     "fp8": {"quantize": "float8_e4m3fn"},
@@ -61,33 +86,32 @@ def dense_quantization(width: str) -> dict[str, Any] | None:
     if width not in schemes:
         return None
     group = {"targets": ["Linear"], **schemes[width]}
-    groups = {"format": group["format"], "ignore": ["lm_head"], "config_groups": {"blocks": group}}
+    groups = {"format": group["format"], "ignore": ["lm_head", r"re:.*\.gate$"], "config_groups": {"blocks": group}}
     return {"quant_method": "compressed-tensors", **groups}
 
 
-def sparse_quantization(width: str, blocks: int) -> dict[str, Any]:
-    forms = {name: Form(inputs, **WIDTHS[width]) for name, inputs in INPUTS.items()}
-    return model_folder.describe({f"model.layers.{i}.{name}": forms[name] for i in range(blocks) for name in forms})
+def sparse_quantization(width: str, shape: Shape) -> dict[str, Any]:
+    forms = {name: Form(inputs, **WIDTHS[width]) for name, inputs in shape.inputs.items()}
+    blocks = range(shape.config["num_hidden_layers"])
+    return model_folder.describe({f"model.layers.{i}.{name}": forms[name] for i in blocks for name in forms})
 
 
-def write_config(folder: Path, blocks: int, quantization: dict[str, Any] | None) -> str:
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "dtype": "bfloat16",
-        "vocab_size": 128256,
-        "hidden_size": HIDDEN,
-        "intermediate_size": INTERMEDIATE,
-        "num_hidden_layers": blocks,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 8192,
-    }
+def write_config(folder: Path, shape: Shape, quantization: dict[str, Any] | None) -> str:
+    config = shape.config | {"dtype": "bfloat16", "num_attention_heads": 32, "max_position_embeddings": 8192}
     folder.mkdir()
     (folder / "config.json").write_text(
         json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
     )
     return str(folder)
+
+
+def spread_routing(model: Any) -> None:
+    """vLLM's dummy weights are so small that all tokens choose the same experts. Now each word has its own choice."""
+    for name, weight in model.named_parameters():
+        if name.endswith("norm.weight"):
+            weight.data.fill_(1)
+        elif name.endswith(("embed_tokens.weight", "mlp.gate.weight")):
+            weight.data.normal_(0, 100 if "embed_tokens" in name else 0.02)
 
 
 def throughputs(model: str, load_format: str, repeats: int, cache_bytes: int, share: float) -> list[float]:
@@ -105,6 +129,8 @@ def throughputs(model: str, load_format: str, repeats: int, cache_bytes: int, sh
         enable_prefix_caching=False,  # Each repeat must read its prompts again.
         compilation_config={"cudagraph_capture_sizes": sorted({load.requests for load in LOADS})},
     )
+    if load_format == "dummy" and engine.model_config.is_moe:
+        engine.apply_model(spread_routing)
     words, draw = range(engine.model_config.get_vocab_size()), random.Random(0)
 
     def seconds(load: Load) -> float:
@@ -136,7 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", nargs="+", choices=WIDTHS, default=list(WIDTHS))
     parser.add_argument("--models", nargs=2, metavar=("DENSE", "PRUNED"))
-    parser.add_argument("--blocks", type=int, default=32, help="of the random model")
+    parser.add_argument("--shape", choices=SHAPES, default="llama", help="of the random model")
+    parser.add_argument("--blocks", type=int, help="of the random model")
     parser.add_argument("--repeats", type=int, default=3, help="each figure is the median of this many")
     parser.add_argument("--cache-gib", type=int, default=20, help="the size of the KV cache")
     parser.add_argument("--share", type=float, default=0.5, help="the part of the card's memory that must be free")
@@ -147,10 +174,12 @@ def main() -> None:
         dense, sparse = options.models
         race("", dense, sparse, "auto", options)
         return
+    shape = SHAPES[options.shape]
+    shape.config["num_hidden_layers"] = options.blocks or shape.config["num_hidden_layers"]
     for width in options.widths:
         with tempfile.TemporaryDirectory() as root:
-            dense = write_config(Path(root, "dense"), options.blocks, dense_quantization(width))
-            sparse = write_config(Path(root, "sparse"), options.blocks, sparse_quantization(width, options.blocks))
+            dense = write_config(Path(root, "dense"), shape, dense_quantization(width))
+            sparse = write_config(Path(root, "sparse"), shape, sparse_quantization(width, shape))
             race(width, dense, sparse, "dummy", options)
 
 

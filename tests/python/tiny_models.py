@@ -12,6 +12,9 @@ _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "n
 _TEXT = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "initializer_range": 0.15}
 _DECODER = _TEXT | {"bos_token_id": 256, "eos_token_id": 256}
 _LLAMA = _SIZES | _DECODER | {"num_key_value_heads": 2, "head_dim": 8}
+_MIXTURE = _LLAMA | {"moe_intermediate_size": 48, "num_experts_per_tok": 2}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_SHARED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 
 FAMILIES = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 32, "n_layer": 2, "n_head": 4} | _DECODER),
@@ -20,6 +23,10 @@ FAMILIES = {
     "qwen2": ("Qwen2ForCausalLM", _LLAMA | {"tie_word_embeddings": True}),
     "qwen3": ("Qwen3ForCausalLM", _LLAMA),
     "mixtral": ("MixtralForCausalLM", _LLAMA | {"num_local_experts": 4}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _MIXTURE | {"num_experts": 6}),
+    "gpt_oss": ("GptOssForCausalLM", _MIXTURE | {"num_local_experts": 4, "rope_parameters": {"rope_type": "default"}}),
+    "granite_moe": ("GraniteMoeForCausalLM", _MIXTURE | {"num_local_experts": 4}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _MIXTURE | _LATENT | _SHARED),
     "bert": ("BertForSequenceClassification", _SIZES | _TEXT),
     "vit": ("ViTForImageClassification", _SIZES | {"image_size": 32, "patch_size": 4, "initializer_range": 0.15}),
 }
@@ -31,7 +38,8 @@ def make(family, **changes):
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**settings | changes)).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 1:  # Uneven norms give inputs of uneven size, as trained models have.
+        # Uneven norms give inputs of uneven size, as trained models have.
+        if parameter.ndim == 1 or name.endswith("_bias"):
             parameter.normal_(0, 0.1) if "bias" in name else parameter.log_normal_(0, 0.5)
     return model
 

@@ -1,7 +1,8 @@
 """Runs vLLM's own layers, models and loaders on the CPU, as ranks of a gloo group.
 
 vLLM's wheel has kernels for GPUs alone. On a platform that it does not know, its layers fall back on plain PyTorch.
-Attention has no such fallback, so it is replaced by that of a single sequence with no cache.
+Attention has no such fallback, so it is replaced by that of a single sequence with no cache. Nor has the
+activation between experts' products.
 """
 
 import os
@@ -23,11 +24,13 @@ def start(rank, rendezvous):
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.fused_moe import activation
 
     from spmul._vllm import register
 
     register()
     Attention.forward = attend
+    activation.apply_moe_activation = activate
     with set_current_vllm_config(VllmConfig()):
         distributed.init_distributed_environment(2, rank, f"file://{rendezvous}", rank, "gloo")
         distributed.initialize_model_parallel(2)
@@ -37,6 +40,12 @@ def attend(self, query, key, value):
     heads = (each.unflatten(-1, (-1, self.head_size)).transpose(0, 1) for each in (query, key, value))
     options = {"is_causal": self.attn_type == "decoder", "scale": self.impl.scale, "enable_gqa": True}
     return torch.nn.functional.scaled_dot_product_attention(*heads, **options).transpose(0, 1).flatten(1)
+
+
+def activate(kind, output, sums):
+    from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
+
+    output.copy_({"silu": SiluAndMul, "swigluoai": SwigluOAIAndMul}[kind.value]().forward_native(sums))
 
 
 def run(function, *arguments, **options):

@@ -66,6 +66,7 @@ SUITES = {
     "fp32": Suite("float32 layers", "workloads:fp32"),
     "training": Suite("a trainable layer, forward and backward", "workloads:training"),
     "model": Suite("four BERT blocks by the wall clock, eager and compiled", "workloads:model", default_on=()),
+    "experts": Suite("a grouped product of a mixture's experts", "experts:products"),
     "compress": Suite("packing a weight", "structured:compress"),
     "spmv": Suite("a general sparse matrix times a vector", "general:spmv", default_on=("cuda", "cpu")),
     "spmm": Suite("a general sparse matrix times a dense one", "general:spmm", default_on=("cuda", "cpu")),

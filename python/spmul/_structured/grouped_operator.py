@@ -65,12 +65,10 @@ class Grouped(NamedTuple):
         return y
 
     def describe(self) -> Tensor:
-        shapes = list(self.x.shape), list(self.shape), list(self.ends.shape)
-        if len(self.shape) != 3 or shapes[0][1:] != shapes[1][2:] or shapes[2] != shapes[1][:1]:
+        x, weight, ends = list(self.x.shape), list(self.shape), list(self.ends.shape)
+        if len(weight) != 3 or x[1:] != weight[2:] or ends != weight[:1]:
             raise ArgumentError(
-                "x is {}, the weight {} and ends {}; expected [rows, in], [groups, out, in] and [groups]".format(
-                    *shapes
-                )
+                f"x is {x}, the weight {weight} and ends {ends}; expected [rows, in], [groups, out, in] and [groups]"
             )
         return self.x.new_empty((self.x.shape[0], result_width(self.shape[1], self.gated)), dtype=self.out_dtype)
 

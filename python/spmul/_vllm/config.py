@@ -1,5 +1,6 @@
 """What vLLM asks of a quantization method: which folders are ours, and which of a model's layers are 2:4."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 import spmul
 from spmul._core.errors import FormatError
-from spmul._io import model_folder
+from spmul._io import expert_names, model_folder
 from spmul._io.model_folder import Form
 from spmul._vllm.versions import misfit, require_recent
 
@@ -88,9 +89,31 @@ class SpmulConfig(QuantizationConfig):
 
         if isinstance(layer, (LinearBase, ParallelLMHead)) and any(forms := self._forms_of(prefix)):
             return SparseLinearMethod(prefix, forms)
-        if prefix.endswith(".experts") and any(name.startswith(f"{prefix}.") for name in self.layers):
-            raise FormatError(f"the experts in '{prefix}' are 2:4, but vLLM stacks experts and needs them dense")
+        if hasattr(layer, "moe_config") and (path := self._experts_at(prefix)):
+            return self._experts_method(layer.moe_config, path)
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    def _experts_at(self, prefix: str) -> str | None:
+        """What the checkpoint calls these experts, if they are 2:4. Within a block, vLLM's name for them may differ."""
+        paths = {match[1] for match in map(expert_names.LAYER.fullmatch, self.layers) if match}
+        block = re.sub(r"(.*\.\d+\.).*", r"\1", prefix)
+        inside = [path for path in paths if path.startswith((block, block.partition(".")[2]))]
+        return prefix if prefix in paths else inside[0] if len(inside) == 1 else None
+
+    def _experts_method(self, moe: Any, path: str) -> Any:
+        try:
+            from spmul._vllm.experts import DOWN, UP, SparseExpertsMethod
+        except ImportError as error:
+            raise misfit(error) from error
+
+        forms = {}
+        for projection, stack in (UP, "gate_up_proj" if moe.is_act_and_mul else "up_proj"), (DOWN, "down_proj"):
+            spelled = [expert_names.layers_of(path, stack, moe.num_experts, each) for each in expert_names.SPELLINGS]
+            found = {next(filter(None, map(self.layers.get, names)), None) for names in zip(*spelled, strict=True)}
+            if len(found) > 1:
+                raise FormatError(f"the experts in '{path}' differ in the form of their {stack}, but vLLM stacks them")
+            forms[projection] = found.pop()
+        return SparseExpertsMethod(moe, path, forms)
 
     def _forms_of(self, prefix: str) -> list[Form | None]:
         """The form of each layer of the checkpoint that goes into this one of vLLM's, or None for a dense one."""

@@ -17,11 +17,19 @@ ShardId = str | int | tuple[int, ...] | None
 _FLOAT_TYPES = (Type.float16, Type.bfloat16, Type.float32)
 
 
-def _layout(form: Form | None, inputs: int) -> dict[str, tuple[tuple[Type, ...], int]]:
+def layout_of(form: Form | None, inputs: int) -> dict[str, tuple[tuple[Type, ...], int]]:
     """The types that each of a layer's tensors may have in a file, and its columns."""
     if form is None:
         return {WEIGHT: (_FLOAT_TYPES, inputs)}
     return {name: (types, columns) for name, (types, (_, columns)) in form.parts(0).items()}
+
+
+def held_layout(form: Form | None, window: Window, dtype: torch.dtype) -> dict[str, tuple[torch.dtype, int]]:
+    """The type and columns of each tensor on this rank. Where a file has a choice of type, the model's is taken."""
+    return {
+        name: (getattr(torch, types[0].name) if len(types) == 1 else dtype, columns)
+        for name, (types, columns) in layout_of(form and window.form_of(form), window.width).items()
+    }
 
 
 @dataclass
@@ -43,12 +51,7 @@ class Staging:
         self._copied: set[str] = set()
 
     def _held(self, span: Span) -> dict[str, tuple[torch.dtype, int]]:
-        """The type and columns of each tensor on this rank. Where a file has a choice of type, the model's is taken."""
-        layout = _layout(span.form and self.window.form_of(span.form), self.window.width)
-        return {
-            name: (getattr(torch, types[0].name) if len(types) == 1 else self.dtype, columns)
-            for name, (types, columns) in layout.items()
-        }
+        return held_layout(span.form, self.window, self.dtype)
 
     def _view(self, span: Span, name: str, parameter: Tensor) -> Tensor:
         dtype, columns = self._held(span)[name]
@@ -78,7 +81,7 @@ class Staging:
         parts = self._parts(shard)
         span = next(span for span in self.spans if parts[0] in span.parts)
         label = f"{self.name}.{name}" + ("" if shard is None else f" (part {shard})")
-        layout = _layout(span.form, self.inputs)
+        layout = layout_of(span.form, self.inputs)
         if name not in layout or parts[-1] not in span.parts:
             raise FormatError(f"tensor '{label}' does not fit the form that the config gives its layer")
         if name == WEIGHT and tensor.dim() == 2 and tensor.stride(0) == 1 < tensor.stride(1):

@@ -1,6 +1,8 @@
 """`spmul inspect`."""
 
-from dataclasses import dataclass
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -65,6 +67,24 @@ def _examine(name: str, entry: Entry | SparseEntry) -> _Layer:
     return _Layer(name, entry, "no", entry.nbytes, None)
 
 
+def _with_experts_joined(layers: list[_Layer]) -> list[_Layer]:
+    """One row for a projection of all a mixture's experts, if they are alike. A model may have 20,000 such layers."""
+    groups: dict[str, list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        groups[re.sub(r"\bexperts\.\d+\.", "experts.*.", layer.name)].append(layer)
+    rows = []
+    for name, (first, *others) in groups.items():
+        if others and all(other.cells()[1:] == first.cells()[1:] for other in others):
+            count = 1 + len(others)
+            spec, packed = Spec(first.spec.dtype, (count, *first.spec.shape)), first.packed_size
+            rows.append(
+                replace(first, name=name, spec=spec, size=count * first.size, packed_size=packed and count * packed)
+            )
+        else:
+            rows += [first, *others]
+    return rows
+
+
 def _print_columns(rows: list[tuple[str, ...]]) -> None:
     """One line for each row however narrow the terminal is, so that names stay whole for grep."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -81,7 +101,8 @@ def _inspect_checkpoint(path: Path) -> None:
     chosen = [(_printable(name), entry) for name, entry in directory.items() if _is_layer(entry)]
     with progress() as bar:
         layers = [_examine(*each) for each in bar.track(sorted(chosen, key=_in_order), description="reading")]
-    _print_columns([("layer", "shape", "type", "2:4", "now", "packed"), *(layer.cells() for layer in layers)])
+    rows = (row.cells() for row in _with_experts_joined(layers))
+    _print_columns([("layer", "shape", "type", "2:4", "now", "packed"), *rows])
     savings = [layer.size - layer.packed_size for layer in layers if layer.packed_size is not None]
     total = sum(entry.nbytes for entry in directory.values())
     print(f"\n{len(savings)} of {len(layers)} layers are 2:4.", end=" ")

@@ -86,6 +86,12 @@ def prune(
     size = size_text(sum(path.stat().st_size for path in out.glob("*.safetensors")))
     calibration = f" on {report.tokens} tokens" if report.tokens else ""
     lines = [f"Pruned {len(report.pruned)} layers by {method}{calibration}, and wrote {out} ({size})."]
+    if rare := report.rare_experts:
+        rarest = min(rare, key=rare.get)
+        lines.append(
+            f"{len(rare)} experts got too few tokens, down to {rare[rarest]} for {rarest}, and were calibrated on a "
+            "sample of all tokens too. More --tokens, or more varied --text, would reach more of them."
+        )
     if report.kept_dense:
         lines.append(f"Left dense: {', '.join(report.kept_dense)}")
     results.print("\n".join(lines), markup=False, soft_wrap=True)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 import spmul
@@ -24,7 +26,9 @@ from spmul.models._companions import weight_files
 from spmul.models._folder import check_output, drafting, whole_folder
 from spmul.models._options import FLOAT_TYPES
 from spmul.models._plugin.checkpoint import Checkpoint, read_tensor
+from spmul.models._plugin.experts import tripwires
 from spmul.models._plugin.placement import Place, find_places
+from spmul.models._plugin.stored_experts import StoredStack, find_stacks
 from spmul.models._save import write_file
 
 _SHARD_BYTES = 4 << 30  # One shard is in memory at a time.
@@ -49,14 +53,25 @@ def convert(model: _source.Source, out: _source.Source, *, format: str = "packed
         skeleton = _source.model_class(config)(config)
     with tempfile.TemporaryDirectory(prefix="spmul-") as scratch:
         checkpoint = Checkpoint(_headers(source, Path(scratch)), model_folder.read(source))
-        places = find_places(skeleton, get_model_conversion_mapping(skeleton), checkpoint)
+        conversions = get_model_conversion_mapping(skeleton)
+        places = find_places(skeleton, conversions, checkpoint)
         found = {name: checkpoint.form(name, place.transposed) for name, place in places.items() if place.layer}
         forms = {name.removesuffix(".weight"): form for name, form in found.items() if form}
+        stacks = [(each, form) for each in find_stacks(skeleton, conversions, checkpoint) if (form := each.form())]
+        forms |= {layer: form for stored, form in stacks for layer in _layers_of(skeleton, stored)}
         if not forms:
             raise ArgumentError(f"{model} has no 2:4 layer to convert; spmul prune makes such layers")
-        packed = forms if is_packed else {}
+        packed, dtype = forms if is_packed else {}, _float_type(config, checkpoint)
+        # Where the dense model has a layer for each expert too, those are converted as any other.
+        stacked = [stored for stored, _ in stacks if not (stored.layers and stored.stack.merged)]
+        done = {name for stored in stacked for name in stored.names}
+        tensors = itertools.chain(
+            _tensors(checkpoint, places, packed, dtype, done),
+            *(_stack_tensors(skeleton, stored, dtype, is_packed=is_packed) for stored in stacked),
+            _published(skeleton, tripwires([stored.stack for stored, _ in stacks], packed)).items() if packed else (),
+        )
         with drafting(out, source) as draft:
-            _write_shards(_tensors(checkpoint, places, packed, _float_type(config, checkpoint)), draft)
+            _write_shards(tensors, draft)
             settings = json.loads((source / "config.json").read_bytes())
             _note_layers(settings, packed, config.sub_configs)
             (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
@@ -80,11 +95,43 @@ def _float_type(config: Any, checkpoint: Checkpoint) -> torch.dtype:
     return next((FLOAT_TYPES[name] for name in names if name in FLOAT_TYPES), torch.float32)
 
 
+def _published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of a model's tensors, as `save_pretrained` would write them."""
+    published: dict[str, Tensor] = revert_weight_conversion(model, tensors)
+    return {name: tensor.contiguous() for name, tensor in published.items()}
+
+
+def _layers_of(model: Any, stored: StoredStack) -> list[str]:
+    if stored.layers:
+        return list(stored.layers)
+    (first,) = _published(model, {f"{stored.stack.layers()[0]}.weight": torch.empty(0)})
+    return stored.stack.layers(first.rsplit(".", 3)[0])
+
+
+def _stack_tensors(
+    model: Any, stored: StoredStack, dtype: torch.dtype, *, is_packed: bool
+) -> Iterator[tuple[str, Tensor]]:
+    for name in stored.weights:
+        stored.checkpoint.check(name)
+    if is_packed:
+        yield from stored.stack.as_layers(stored.parts(), _layers_of(model, stored)).items()
+    elif stored.layers:
+        yield from _published(model, {stored.stack.name: stored.dense(dtype)}).items()
+    elif stored.whole is not None:
+        yield stored.whole.name, read_tensor(stored.whole)
+
+
 def _tensors(
-    checkpoint: Checkpoint, places: Mapping[str, Place], packed: Mapping[str, Form], dtype: torch.dtype
+    checkpoint: Checkpoint,
+    places: Mapping[str, Place],
+    packed: Mapping[str, Form],
+    dtype: torch.dtype,
+    left_out: Container[str],
 ) -> Iterator[tuple[str, Tensor]]:
     coded = {name.removesuffix(".weight") for name in checkpoint.weights if checkpoint.is_coded(name)}
     for name, entry in checkpoint.entries.items():
+        if name in left_out:
+            continue
         layer, _, part = name.rpartition(".")
         transposed = name in places and places[name].transposed
         if part == "weight" and layer in packed:

@@ -25,7 +25,7 @@ from spmul.models._outputs import Comparison, Reader, compare, pooling_of
 from spmul.models._pruning.blocks import Batch, linear_layers, weight_of
 from spmul.models._source import Source, check_sizes, folder_of, is_language_model, read_tokenizer
 from spmul.models._speed import decode_speed, prompt_speed
-from spmul.torch import SparseLinear
+from spmul.torch import SparseExperts, SparseLinear, StackedLinear
 
 _ERROR_BATCHES = 4
 _DECODE_PROMPT = 128
@@ -149,7 +149,7 @@ def _check_alike(model: Any, original: Any) -> None:
     check_sizes("original", original, model)
     shapes = {name: tuple(weight_of(layer).shape) for name, layer in linear_layers(original).items()}
     for name, layer in _packed_layers(model).items():
-        if shapes.get(name) != (layer.out_features, layer.in_features):
+        if shapes.get(name) != layer._storage.shape:
             raise ArgumentError(f"the original's {name} is missing or of another shape; expected the same model")
 
 
@@ -213,16 +213,19 @@ def perplexity(model: Any, batches: Sequence[Batch]) -> float:
 
 @torch.no_grad()
 def _layer_errors(model: Any, original: Any, batches: Sequence[Batch]) -> dict[str, float]:
-    layers = _packed_layers(model)
+    """A mixture's experts count as one layer, on the original's routing."""
+    kinds = SparseLinear, SparseExperts
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, kinds) and not isinstance(m, StackedLinear)}
     errors, norms = dict.fromkeys(layers, 0.0), dict.fromkeys(layers, 0.0)
 
-    def note(name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        errors[name] += float((layers[name](args[0]).float() - output).square().sum())
+    def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> None:
+        errors[name] += float((layers[name](*args, **kwargs).float() - output).square().sum())
         norms[name] += float(output.float().square().sum())
 
     with contextlib.ExitStack() as hooks:
         for name in layers:
-            hooks.enter_context(original.get_submodule(name).register_forward_hook(functools.partial(note, name)))
+            hook = functools.partial(note, name)
+            hooks.enter_context(original.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
         for batch in batches:
             original(**{key: tensor.to(original.device) for key, tensor in batch.items()})
     return {name: math.sqrt(errors[name] / norm) for name, norm in norms.items() if norm}

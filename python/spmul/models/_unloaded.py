@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from spmul._io.expert_names import LAYER
 from spmul.models._companions import weight_files
 from spmul.torch._model_layers import Layers
 
@@ -59,10 +60,14 @@ def _unloaded(model: Any, names: list[str]) -> list[str]:
     rules = get_model_conversion_mapping(model)
     renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
     layers = {alias for aliases in Layers(model).aliases.values() for alias in aliases}
-    loaded = dict.fromkeys([*model.state_dict(), *(f"{layer}.weight" for layer in layers)], True)
+    loaded = dict.fromkeys([*model.state_dict(), *layers, *(f"{layer}.weight" for layer in layers)], True)
 
     def is_loaded(name: str) -> bool:
         renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, loaded)
         return name in loaded or renamed in loaded
 
-    return [name for name in names if not is_loaded(name) and not is_loaded(_WEIGHT_PART.sub(".weight", name))]
+    def is_replaced(name: str) -> bool:
+        expert = LAYER.match(name)
+        return is_loaded(_WEIGHT_PART.sub(".weight", name)) or bool(expert and is_loaded(f"{expert[1]}.down_proj"))
+
+    return [name for name in names if not is_loaded(name) and not is_replaced(name)]

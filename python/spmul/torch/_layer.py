@@ -38,6 +38,7 @@ class SparseLinear(nn.Linear):
     """
 
     __module__ = "spmul.torch"  # What pickles record must last.
+    _AXES = 2  # of the weight
 
     in_features: int
     out_features: int
@@ -103,7 +104,7 @@ class SparseLinear(nn.Linear):
         An 8-bit weight needs `weight_scale`, with one value for each output or one for all. `dtype` is the layer's
         floating-point type: by default the weight's, or else the bias's, or else bfloat16.
         """
-        if not isinstance(weight, Sparse24) or len(weight.shape) != 2:
+        if not isinstance(weight, Sparse24) or len(weight.shape) != cls._AXES:
             raise ArgumentError(f"weight is {weight!r}; expected a Sparse24 of shape [out, in]")
         weight = weight.to(weight.device, framework="torch")
         bias = None if bias is None else as_tensor(bias, "bias")
@@ -129,7 +130,7 @@ class SparseLinear(nn.Linear):
 
     def _start(self, storage: Storage, held: Held, bias: Tensor | None, transposed: bool = False) -> "SparseLinear":
         nn.Module.__init__(self)
-        self.out_features, self.in_features = storage.shape
+        self.out_features, self.in_features = storage.shape[-2:]
         self._storage, self._is_transposed = storage, transposed
         if bias is not None and bias.shape != (self.out_features,):
             raise ArgumentError(f"bias has shape {tuple(bias.shape)}; expected ({self.out_features},)")
@@ -179,7 +180,7 @@ class SparseLinear(nn.Linear):
         return self.mask if self.trainable else self._packed
 
     def _oriented(self, weight: Any) -> Tensor:
-        return weight.T if self._is_transposed else weight  # type: ignore[no-any-return]
+        return weight.mT if self._is_transposed else weight  # type: ignore[no-any-return]
 
     def _as_sparse24(self) -> Sparse24:
         return self._storage.to_sparse24(self._held())

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 import spmul
 from spmul import Sparse24
 from spmul._core.errors import ArgumentError, Error
-from spmul.torch import _sources, _state
+from spmul.torch import _sources, _stacks, _state
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers
 from spmul.torch._options import Options, require_model
+from spmul.torch._stacked_layer import StackedLinear, class_for
 from spmul.torch._state import PackedState
 
 
@@ -46,8 +47,8 @@ def _listed(names: list[str]) -> str:
 
 def _dense_shape(model: nn.Module, name: str, value: Tensor | Sparse24) -> tuple[int, ...]:
     """A Sparse24 is [out, in] even for a layer whose dense weight is [in, out]."""
-    is_flipped = isinstance(value, Sparse24) and _sources.is_transposed(model.get_submodule(_owner(name)))
-    return tuple(value.shape[::-1] if is_flipped else value.shape)
+    is_flipped = isinstance(value, Sparse24) and _sources.is_transposed(_stacks.layer_named(model, _owner(name)))
+    return tuple((value.T if is_flipped else value).shape)
 
 
 def _check_fit(model: nn.Module, state: PackedState, saved: dict[str, Any], path: object) -> None:
@@ -80,7 +81,8 @@ def _check_buffers(model: nn.Module, state: PackedState) -> None:
 def _layer_from(saved: dict[str, Any], name: str, dtype: torch.dtype | None) -> SparseLinear:
     """Takes a weight and its scale out of `saved`."""
     try:
-        return SparseLinear.from_packed(saved.pop(name), weight_scale=saved.pop(f"{name}_scale", None), dtype=dtype)
+        weight, scale = saved.pop(name), saved.pop(f"{name}_scale", None)
+        return class_for(weight.shape).from_packed(weight, weight_scale=scale, dtype=dtype)
     except ArgumentError as error:
         raise ArgumentError(f"'{name}': {error}") from None
 
@@ -100,8 +102,12 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     layers, state = Layers(model), _state_of(model)
     _check_buffers(model, state)
+    # A dense stack of experts has its layer's own name in the state. Here it is that layer's `weight`, as others are.
+    kinds = _stacks.DenseStack, StackedLinear
+    stacks = {alias for name, names in layers.aliases.items() if isinstance(layers[name], kinds) for alias in names}
+    state = PackedState((f"{name}.weight" if name in stacks else name, value) for name, value in state.items())
     saved = {
-        f"{name}.weight" if isinstance(value, Sparse24) and name not in state else name: value
+        f"{name}.weight" if name in stacks or (isinstance(value, Sparse24) and name not in state) else name: value
         for name, value in spmul.load(path, framework="torch").items()
     }
     _check_fit(model, state, saved, path)
@@ -112,8 +118,10 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     for name in [name for name, value in saved.items() if isinstance(value, Sparse24)]:
         layer_name = first_name.get(name)
         if layer_name is None or layers.obstacle(layer_name) is not None:
-            dense = _layer_from(saved, name, None).to_dense() if saved[name].ndim == 2 else saved[name].to_dense()
-            saved[name] = dense.T.contiguous() if _sources.is_transposed(model.get_submodule(_owner(name))) else dense
+            is_layer = saved[name].ndim == 2 or _owner(name) in stacks
+            dense = _layer_from(saved, name, None).to_dense() if is_layer else saved[name].to_dense()
+            is_flipped = _sources.is_transposed(_stacks.layer_named(model, _owner(name)))
+            saved[name] = dense.mT.contiguous() if is_flipped else dense
             continue
         old: Any = layers[layer_name]
         options = Options.of(saved[name])
@@ -136,4 +144,5 @@ def load_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
         old = layers[name]
         new._is_transposed = _sources.is_transposed(old)
         layers.replace(name, (new if is_empty else new.to(old.weight.device)).train(old.training))
+    saved = {_owner(k) if k.endswith(".weight") and _owner(k) in stacks else k: v for k, v in saved.items()}
     model.load_state_dict(saved, strict=False, assign=is_empty)

@@ -1,4 +1,4 @@
-"""Finds a model's linear layers, tells which can be replaced, and replaces them."""
+"""Finds a model's linear layers and stacks of experts, tells which can be replaced, and replaces them."""
 
 import importlib
 import sys
@@ -10,7 +10,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from spmul.torch import _sources
+from spmul.torch import _sources, _stacks
+from spmul.torch._experts import SparseExperts
 from spmul.torch._layer import SparseLinear
 from spmul.torch._options import require_model
 
@@ -45,14 +46,22 @@ class Layers:
         self.aliases: dict[str, list[str]] = {}
         """Every name of each layer, under its first."""
         self._ties: dict[str, list[str]] = {}
+        self._routers = _stacks.routers(model)
+
+        def add(names: list[str], layer: nn.Module, weight_name: str) -> None:
+            self.aliases[names[0]] = names
+            if (weight := layer._parameters.get("weight")) is not None:
+                self._ties[names[0]] = [user for user in users[_identity(weight)] if user != weight_name]
+
         for module, names in names_by_module.items():
             if isinstance(module, SparseLinear) or _sources.is_dense_layer(module):
-                self.aliases[names[0]] = names
-                if (weight := module._parameters.get("weight")) is not None:
-                    self._ties[names[0]] = [user for user in users[_identity(weight)] if user != f"{names[0]}.weight"]
+                add(names, module, f"{names[0]}.weight")
+            for projection, stack in _stacks.dense_stacks(module).items():
+                paths = [f"{name}.{projection}".lstrip(".") for name in names]
+                add(paths, stack, paths[0])
 
     def __getitem__(self, name: str) -> nn.Module:
-        return self._model.get_submodule(name)
+        return _stacks.layer_named(self._model, name)
 
     def obstacle(self, name: str) -> str | None:
         """Why the layer cannot be replaced, whatever its values."""
@@ -60,21 +69,33 @@ class Layers:
             return "it is the model itself, which cannot be swapped in place; use SparseLinear.from_dense"
         if not _ADAPTERS.isdisjoint(name.split(".")):
             return "it belongs to a LoRA adapter, which must stay dense to be trained"
+        if name in self._routers:
+            return "it routes tokens to experts, where a small error changes the choice"
+        if isinstance(self[name], _stacks.DenseStack) and name.split(".")[-2:-1] in ([], ["base_layer"]):
+            return "its experts are the model itself or have an adapter, so they cannot be swapped in place"
         if ties := self._ties.get(name):
             return f"its weight is tied to {ties[0]}"
         if any(isinstance(self[alias.rpartition(".")[0]], nn.MultiheadAttention) for alias in self.aliases[name]):
             return "its owner, a MultiheadAttention, reads the weight directly"
         return None if isinstance(layer := self[name], SparseLinear) else _sources.obstacle(layer)
 
-    def replace(self, name: str, new: SparseLinear) -> None:
+    def replace(self, name: str, new: nn.Module) -> None:
         if "transformers.modeling_utils" in sys.modules and "spmul.models" not in sys.modules:
             # Without this import, save_pretrained would write a folder that opens with random weights.
             with suppress(ImportError):
                 importlib.import_module("spmul.models")
         old = self[name]
-        new._parameters["bias"] = old._parameters.get("bias")  # It may be tied, or known to an optimiser.
+        if not isinstance(old, _stacks.DenseStack):
+            new._parameters["bias"] = old._parameters.get("bias")  # It may be tied, or known to an optimiser.
+            self._swap(self.aliases[name], old, new)
+            return
+        experts = old.experts if isinstance(old.experts, SparseExperts) else SparseExperts(old.experts)
+        self._swap([alias.rpartition(".")[0] for alias in self.aliases[name]], old.experts, experts)
+        experts._replace(old.projection, new)
+
+    def _swap(self, aliases: list[str], old: nn.Module, new: nn.Module) -> None:
         for attribute, value in vars(old).items():
             if "hook" in attribute or not hasattr(new, attribute):
                 vars(new)[attribute] = value
-        for alias in self.aliases[name]:
+        for alias in aliases:
             self._model.set_submodule(alias, new)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmul
+from spmul.torch import _stacks
 from spmul.torch._options import FLOAT_TYPES
 
 
@@ -86,9 +87,10 @@ def _is_plain_map(layer: nn.Linear) -> bool:
 def obstacle(layer: nn.Module) -> str | None:
     """Why a dense layer does not simply compute x @ weight.T + bias in a type that spmul has."""
     weight = layer._parameters.get("weight")
-    if "_hf_hook" in vars(layer):
+    owner = layer.experts if isinstance(layer, _stacks.DenseStack) else layer
+    if "_hf_hook" in vars(owner):
         return "Accelerate has dispatched it; call sparsify before dispatch_model, or load without device_map"
-    if "forward" in vars(layer):
+    if "forward" in vars(owner):
         return "it has a forward method of its own"
     if weight is None:
         return "its weight is computed; call torch.nn.utils.prune.remove or remove_parametrizations first"
@@ -100,6 +102,8 @@ def obstacle(layer: nn.Module) -> str | None:
         return f"its weight is {weight.dtype}, not float16, bfloat16 or float32"
     if weight.device.type not in ("cpu", "cuda", "meta"):
         return f"its weight is on {weight.device}, not on the CPU or a CUDA device"
+    if owner is not layer:
+        return _stacks.obstacle(owner)
     is_inherited = type(layer).forward is (_conv1d_class(layer) or nn.Linear).forward
     if not is_inherited and not (isinstance(layer, nn.Linear) and _is_plain_map(layer)):
         return "it has a forward method of its own, which is not a plain linear map"
@@ -107,11 +111,11 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 def weight_of(layer: Any) -> Tensor:
-    """The [out, in] weight of a dense layer or a SparseLinear."""
-    if not is_dense_layer(layer):
+    """The [..., out, in] weight of a dense layer, a dense stack or a SparseLinear."""
+    if not is_dense_layer(layer) and not isinstance(layer, _stacks.DenseStack):
         return layer.to_dense()  # type: ignore[no-any-return]
     weight: Tensor = layer.weight.detach()
-    return weight.T if is_transposed(layer) else weight
+    return weight.mT if is_transposed(layer) else weight
 
 
 def pruned(weight: Tensor, method: str | None) -> Tensor:

@@ -14,6 +14,7 @@ from spmul.torch import _sources
 from spmul.torch._layer import SparseLinear
 from spmul.torch._model_layers import Layers, tensors_of
 from spmul.torch._options import Options, prune_method
+from spmul.torch._stacked_layer import sparse_like
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +73,9 @@ def _covered(names: list[str], pattern: str) -> set[str]:
     }
 
 
-def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
+def _skipped_names(model: nn.Module, layers: Layers, skip: str | Iterable[str]) -> set[str]:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names += [alias for aliases in layers.aliases.values() for alias in aliases]  # A dense stack is no module.
     skipped = set()
     for pattern in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
         if not isinstance(pattern, str):
@@ -88,7 +90,7 @@ def _skipped_names(model: nn.Module, skip: str | Iterable[str]) -> set[str]:
 def _pruning_error(weight: Tensor, pruned: Tensor) -> float:
     if pruned is weight:
         return 0.0
-    rows = max(1, (1 << 20) // max(1, weight.shape[1]))  # Sums need fp32, but not a whole layer of it.
+    rows = max(1, (1 << 20) // max(1, weight.shape[1:].numel()))  # Sums need fp32, but not a whole layer of it.
     squares = torch.zeros(2, dtype=torch.float64, device=weight.device)
     for before, after in zip(weight.split(rows), pruned.split(rows), strict=True):
         squares += (
@@ -113,7 +115,7 @@ def _convert(layers: Layers, name: str, prune: str | None, options: Options) -> 
 
     pruned = _sources.pruned(weight, prune)
     try:
-        new = SparseLinear._like(old, pruned, options)
+        new = sparse_like(old, pruned, options)
     except PatternError as error:
         reason = f"it is not 2:4 (first at row {error.row}, column {error.column}), and prune was not given"
         return LayerReport(name=name, converted=False, reason=reason)
@@ -136,6 +138,8 @@ def sparsify(
 ) -> Report:
     """Swaps the model's 2:4 `nn.Linear` and `Conv1D` layers for `SparseLinear`, in place and one at a time.
 
+    The stacked experts of a transformers model become `SparseExperts`, and their routers stay dense.
+
     Args:
         model: Any module. Layers that cannot be swapped keep working as they are, and the report says why.
         prune: "strip" (or True) or "tile" prunes the layers by magnitude first. By default no weight changes.
@@ -148,7 +152,7 @@ def sparsify(
     """
     method, options = prune_method(prune), Options.checked(trainable, quantize, bits, group_size)
     layers = Layers(model)
-    skipped = _skipped_names(model, skip)
+    skipped = _skipped_names(model, layers, skip)
     return Report(
         tuple(
             _convert(layers, name, method, options)

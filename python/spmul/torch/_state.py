@@ -33,12 +33,12 @@ def read(layer: Any, state: Mapping[str, Any], prefix: str, device: torch.device
     if weight is None:
         format, shape = formats.check(prefix, state)
         parts = {part: state[prefix + part] for part in format.FOLDER_NAMES}
-    elif not isinstance(weight, Tensor) or weight.dim() != 2:
-        raise DTypeError(f"'{prefix}weight' is not a matrix; expected a tensor of two dimensions")
+    elif not isinstance(weight, Tensor) or weight.dim() != len(shape):
+        raise DTypeError(f"'{prefix}weight' is not a matrix; expected a tensor of {len(shape)} dimensions")
     elif prefix + "bitmask" in state and layer._oriented(weight).shape != shape:
         two_four.require_parts(prefix, state, list(format.FOLDER_NAMES.values()))
         format.check_sizes(prefix, state, shape, f" for a layer of {list(shape)} with {format}", in_folder=True)
-        two_four.check_bits(prefix, state[prefix + "bitmask"], shape[1])
+        two_four.check_bits(prefix, state[prefix + "bitmask"], shape[-1])
         parts = {part: state[prefix + name] for part, name in format.FOLDER_NAMES.items()}
         scale = None if "weight_scale" in format.FOLDER_NAMES.values() else scale
     elif mask is None or (isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, weight.shape)):

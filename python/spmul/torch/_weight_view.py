@@ -73,8 +73,8 @@ class WeightView(LinkedTensor):
 
     @classmethod
     def of(cls, layer: Any, dtype: torch.dtype, device: torch.device, *, transposed: bool) -> Tensor:
-        like = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device="meta")
-        return cls(WeightLink(layer, dtype, device), like.T if transposed else like, device)
+        like = torch.empty(layer._storage.shape, dtype=dtype, device="meta")
+        return cls(WeightLink(layer, dtype, device), like.mT if transposed else like, device)
 
     def _link_of_views(self) -> WeightLink:
         link = self._link
@@ -130,11 +130,11 @@ def get(layer: Any) -> Tensor:
     transposed = layer._is_transposed if for_adapter is None else for_adapter
     if parameter is None:
         if _tracing.is_recording() or _tracing.is_transformed():
-            dense: Tensor = layer.to_dense().T if transposed else layer.to_dense()
+            dense: Tensor = layer.to_dense().mT if transposed else layer.to_dense()
             takes_subclass = torch.compiler.is_dynamo_compiling() or not _tracing.is_recording()
             return dense.as_subclass(WeightCopy) if takes_subclass else dense
         return WeightView.of(layer, layer._storage.dtype, layer._packed.device, transposed=transposed)
-    shown = parameter if transposed == layer._is_transposed else parameter.T
+    shown = parameter if transposed == layer._is_transposed else parameter.mT
     if for_adapter is None or type(parameter) is not nn.Parameter or _tracing.is_tracing():
         return shown
     return AdaptedWeight(shown, WeightView.of(layer, shown.dtype, shown.device, transposed=transposed))

@@ -210,12 +210,6 @@ def test_a_model_that_holds_nan_is_refused(run, tmp_path):
             run(tiny.save(model, tmp_path / "model"), method=method)
 
 
-def test_stacked_experts_stay_dense_with_a_warning(run, tmp_path):
-    with pytest.warns(UserWarning, match="the rest stay dense"):
-        out, report = run(tiny.save(tiny.make("mixtral"), tmp_path / "model"), method="wanda")
-    assert packed_names(models.load(out)) == report.pruned
-
-
 def test_without_text_a_language_model_writes_its_own(run, device):
     (first, report), (second, _) = (
         run(text=None, tokens=512, method="wanda", dtype="bfloat16", device=device) for _ in range(2)

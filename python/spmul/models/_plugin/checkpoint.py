@@ -33,7 +33,7 @@ class Checkpoint:
 
     def __init__(self, headers: Sequence[Header], layers: Mapping[str, Form]) -> None:
         """`layers` are those that a version 2 config names. With none, dense weights are searched for 2:4 zeros."""
-        self._folder, self._is_searched = headers[0].path.parent, not layers
+        self._folder, self.is_searched = headers[0].path.parent, not layers
         self.entries = {
             f"{name.removesuffix('.weight')}.weight" if isinstance(entry, SparseEntry) else name: entry
             for name, entry in directory_of(headers, layers).items()
@@ -61,7 +61,7 @@ class Checkpoint:
             return Form(shape[1], bits=kept.format.bits, group_size=kept.format.group_size or None)
         if entry.dtype not in (*_FLOAT_TYPES, *_EIGHT_BIT_TYPES):
             return None
-        if kept is None and not (self._is_searched and spmul.is_pruned(self._values(name, transposed))):
+        if kept is None and not (self.is_searched and spmul.is_pruned(self._values(name, transposed))):
             return None
         return Form(shape[1], quantize=entry.dtype if entry.dtype in _EIGHT_BIT_TYPES else None)
 

@@ -19,15 +19,20 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from spmul._core.errors import ArgumentError, FormatError
 from spmul._io import model_folder
+from spmul._io.expert_names import SPELLINGS
 from spmul._io.model_folder import Form
 from spmul._io.safetensors_file import read_headers
 from spmul.models._plugin.checkpoint import Checkpoint
+from spmul.models._plugin.experts import Stack
 from spmul.models._plugin.placement import Place, find_places
+from spmul.models._plugin.stored_experts import find_stacks
 from spmul.torch import SparseLinear
 from spmul.torch._model_layers import Layers
+from spmul.torch._stacks import DenseStack
 
 # What may follow a layer's name in a checkpoint, of either version or of compressed-tensors, besides its bias.
 _PARTS = r"\.(weight|bitmask|compressed|shape|levels|scales|quantization|\w+_scale|\w+_zero_point)$"
+_RESERVE = "_reserve_"
 
 
 class SpmulConfig(QuantizationConfigMixin):
@@ -76,19 +81,30 @@ class SpmulQuantizer(HfQuantizer):
         model, checkpoint = self._model, self._checkpoint
         self._taken: dict[str, tuple[str, Form, bool]] = {}
         expanded: dict[str, Place] = {}
+        self._stacks = [
+            (stored, form)
+            for stored in find_stacks(model, weight_conversions, checkpoint)
+            if (self.quantization_config.pack or stored.is_coded) and (form := stored.form())
+        ]
+        stacked = {name for stored, _ in self._stacks for name in stored.weights}
         for name, place in find_places(model, weight_conversions, checkpoint).items():
             is_wanted = self.quantization_config.pack or checkpoint.is_coded(name)
             if place.layer is not None and is_wanted and (form := checkpoint.form(name, place.transposed)):
                 self._taken[name] = place.layer, form, place.transposed
-            elif checkpoint.is_coded(name):
+            elif checkpoint.is_coded(name) and name not in stacked:
                 expanded[name] = place
         self._shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         for name, (layer, form, transposed) in self._taken.items():
             self._reserve(name, layer, form, transposed)
+        for stored, form in self._stacks:
+            stack = stored.stack
+            self._set_aside(model.get_submodule(stack.path), stack.projection, stack.name, form)
         self._expand(expanded)
         self._ignored = model._keys_to_ignore_on_load_unexpected
         names = [*self._taken, *expanded, *(layer for layer, _, _ in self._taken.values())]
-        model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *_patterns(names, model.base_model_prefix)}
+        patterns = _patterns(names, model.base_model_prefix)
+        patterns += [_stack_pattern(stored.stack, model.base_model_prefix) for stored, _ in self._stacks]
+        model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *patterns}
         return weight_conversions
 
     def _reserve(self, name: str, layer_name: str, form: Form, transposed: bool) -> None:
@@ -100,12 +116,18 @@ class SpmulQuantizer(HfQuantizer):
             raise FormatError(
                 f"'{name}' has shape {self._checkpoint.entries[name].shape}, but the config asks for {shape}"
             )
-        dtype = self._type_of(f"{layer_name}.weight", layer.weight.dtype)
-        del layer.weight
-        layer.weight = torch.empty(shape, dtype=dtype, device="meta")  # No parameter, but `_init_weights` reads it.
+        self._set_aside(layer, "weight", f"{layer_name}.weight", form)
+
+    def _set_aside(self, owner: nn.Module, attribute: str, name: str, form: Form) -> None:
+        weight = owner.get_parameter(attribute)
+        dtype = self._type_of(name, weight.dtype)
+        delattr(owner, attribute)
+        # No parameter, but `_init_weights` reads it.
+        setattr(owner, attribute, torch.empty(weight.shape, dtype=dtype, device="meta"))
         bits = form.bits or (8 if form.quantize else 8 * dtype.itemsize)
-        size = layer.weight.numel() * (bits + 2) // 16  # Half of the values, and a bit of metadata for each weight.
-        layer.register_buffer("_reserve", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        size = weight.numel() * (bits + 2) // 16  # Half of the values, and a bit of metadata for each weight.
+        reserve = torch.empty(size, dtype=torch.uint8, device="meta")
+        owner.register_buffer(_RESERVE + attribute, reserve, persistent=False)
 
     def _type_of(self, name: str, default: torch.dtype) -> torch.dtype:
         """Some models keep a few layers in float32, where 16 bits would overflow."""
@@ -140,19 +162,48 @@ class SpmulQuantizer(HfQuantizer):
         layers = Layers(model)
         for name, (layer, form, transposed) in self._taken.items():
             old: Any = layers[layer]
-            if "_reserve" not in old._buffers:
+            if (device := _release(old, "weight")) is None:
                 continue
-            device, dtype = old._buffers.pop("_reserve").device, old.weight.dtype
-            old._non_persistent_buffers_set.discard("_reserve")
+            dtype = old.weight.dtype
             del old.weight
             if self.quantization_config.pack:
                 _swap(layers, layer, self._checkpoint.layer(name, form, transposed, dtype, device))
             else:
                 old.weight = nn.Parameter(self._checkpoint.dense(name, transposed, dtype).to(device, dtype))
-        if self._taken and self.quantization_config.pack:
-            forms = {name.removesuffix(".weight"): form for name, (_, form, _) in self._taken.items()}
+        self._read_stacks(model, layers)
+        forms = {name.removesuffix(".weight"): form for name, (_, form, _) in self._taken.items()}
+        forms |= {layer: form for stored, form in self._stacks for layer in stored.layers or stored.stack.layers()}
+        if forms and self.quantization_config.pack:
             model.config.quantization_config = model_folder.describe(forms)
         return model
+
+    def _read_stacks(self, model: Any, layers: Layers) -> None:
+        """Every reserve goes first, since the first stack of a mixture replaces the module that holds both."""
+        devices = [_release(model.get_submodule(each.stack.path), each.stack.projection) for each, _ in self._stacks]
+        for (stored, form), device in zip(self._stacks, devices, strict=True):
+            old: Any = layers[stored.stack.name]
+            assert device is not None
+            if self.quantization_config.pack:
+                _swap(layers, stored.stack.name, stored.layer(form, old.weight.dtype, device))
+            else:
+                weight = stored.dense(old.weight.dtype).to(device, old.weight.dtype)
+                setattr(old.experts, old.projection, nn.Parameter(weight))
+
+
+def _release(owner: nn.Module, attribute: str) -> torch.device | None:
+    """Drops a weight's reserve, if it has one, and tells where that was put."""
+    name = _RESERVE + attribute
+    owner._non_persistent_buffers_set.discard(name)
+    getattr(getattr(owner, "_hf_hook", None), "original_devices", {}).pop(name, None)
+    reserve = owner._buffers.pop(name, None)
+    return None if reserve is None else reserve.device
+
+
+def _stack_pattern(stack: Stack, base_prefix: str) -> str:
+    """What matches its experts' tensors, before transformers has given them the stack's name or after."""
+    path = re.escape(stack.path.removeprefix(f"{base_prefix}."))
+    words = "|".join(word for spelling in SPELLINGS for word in spelling[stack.projection])
+    return rf"(^|\.){path}\.(\d+\.({words}){_PARTS}|{stack.projection}(_scale|_zero_point)?$)"
 
 
 def _patterns(names: Collection[str], base_prefix: str) -> list[str]:
@@ -163,17 +214,18 @@ def _patterns(names: Collection[str], base_prefix: str) -> list[str]:
 
 def _swap(layers: Layers, name: str, new: SparseLinear) -> None:
     """A model that is spread over several devices has Accelerate's hooks, which must move to the new layer."""
-    hook = getattr(layers[name], "_hf_hook", None)
+    old = layers[name]
+    path = name.rpartition(".")[0] if isinstance(old, DenseStack) else name
+    hook = getattr(layers[path], "_hf_hook", None)
     if hook is None:
         layers.replace(name, new.eval())
         return
     from accelerate.hooks import add_hook_to_module, remove_hook_from_module
 
-    getattr(hook, "original_devices", {}).pop("_reserve", None)
-    remove_hook_from_module(layers[name])
+    remove_hook_from_module(layers[path])
     layers.replace(name, new.eval())
     hook.offload_buffers = False  # The offloaded files do not hold the packed weight.
-    add_hook_to_module(new, hook)
+    add_hook_to_module(layers[path], hook)
 
 
 def register() -> None:

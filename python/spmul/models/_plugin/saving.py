@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from spmul._io import model_folder
 from spmul._io.model_folder import BITMASK, MIN_INPUTS, SCALE, WEIGHT, Form
 from spmul._structured.formats import two_four
+from spmul.models._plugin.experts import stacks_of, tripwires
 from spmul.torch import SparseLinear
 from spmul.torch._folder import form_of
 from spmul.torch._sources import is_transposed
@@ -25,7 +26,7 @@ def _take_parts(state: dict[str, Any], name: str, layer: SparseLinear) -> dict[s
     """Removes a layer's weight from the state. Under FSDP only the state that was gathered holds all of it."""
     if f"{name}.mask" in state:
         weight = torch.where(state.pop(f"{name}.mask"), state.pop(f"{name}.weight").detach(), 0)
-        values, bitmask = two_four.encode((weight.T if is_transposed(layer) else weight).contiguous())
+        values, bitmask = two_four.encode((weight.mT if is_transposed(layer) else weight).contiguous())
         return {WEIGHT: values, BITMASK: bitmask}
     format = layer._storage.options.format
     names = {"weight_scale": SCALE, **format.FOLDER_NAMES}
@@ -34,17 +35,23 @@ def _take_parts(state: dict[str, Any], name: str, layer: SparseLinear) -> dict[s
     return {part: found[key].clone() for key, part in names.items() if key in found}
 
 
-def _folder_state(layers: Mapping[str, SparseLinear], state: dict[str, Any]) -> dict[str, Form]:
+def _folder_state(model: Any, layers: Mapping[str, SparseLinear], state: dict[str, Any]) -> dict[str, Form]:
     """Puts the layers' tensors in the folder's form, in place."""
-    forms = {}
+    forms, stacks, packed_stacks = {}, stacks_of(model), []
     for name, layer in layers.items():
         if not (parts := _take_parts(state, name, layer)):
             continue
         if layer.in_features < MIN_INPUTS:
-            state[f"{name}.weight"] = layer.to_dense().T if is_transposed(layer) else layer.to_dense()
+            dense = layer.to_dense().mT.contiguous() if is_transposed(layer) else layer.to_dense()
+            state[name if name in stacks else f"{name}.weight"] = dense
+        elif stack := stacks.get(name):
+            state |= stack.as_layers(parts, stack.layers())
+            forms |= dict.fromkeys(stack.layers(), form_of(layer))
+            packed_stacks.append(stack)
         else:
             state |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
             forms[name] = form_of(layer)
+    state |= tripwires(packed_stacks, forms)
     return forms
 
 
@@ -56,7 +63,7 @@ def _original_names(model: Any, forms: Mapping[str, Form], state: Mapping[str, A
     probes = {name: torch.empty_like(t, device="meta") for name, t in state.items() if isinstance(t, Tensor)}
     try:
         saved_as = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(probes)).items()}
-    except (RuntimeError, ValueError):
+    except (AttributeError, RuntimeError, ValueError):
         return None
     names = {}
     for name, form in forms.items():
@@ -91,7 +98,7 @@ def register() -> None:
         if layers := {name: module for name, module in modules if isinstance(module, SparseLinear)}:
             given = options.get("state_dict")
             state = options["state_dict"] = dict(self.state_dict() if given is None else given)
-            forms = _folder_state(layers, state)
+            forms = _folder_state(self, layers, state)
             names = _original_names(self, forms, state) if options.get("save_original_format", True) else None
             options["save_original_format"] = names is not None
             forms = {(names or {}).get(name, name): form for name, form in forms.items()}

@@ -11,6 +11,9 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.trainer_callback import DefaultFlowCallback
 
 from spmul._core.errors import ArgumentError
+from spmul._io.expert_names import LAYER
+from spmul._io.model_folder import BITMASK, SCALE, WEIGHT
+from spmul.models._plugin.experts import stacks_of
 from spmul.torch import SparseLinear
 
 
@@ -37,8 +40,27 @@ def _in_own_names(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
         return state
     rules = [copy.deepcopy(rule) for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     names = {name: rename_source_key(name, rules, [])[0] for name in sorted(strangers)}
-    names = {old: new for old, new in names.items() if new.rpartition(".")[0] in modules}
-    return {names.get(name, name): value for name, value in state.items()} if names else state
+    names = {old: new for old, new in names.items() if new.rpartition(".")[0] in modules or LAYER.match(new)}
+    return _with_stacks(model, {names.get(name, name): value for name, value in state.items()}) if names else state
+
+
+def _with_stacks(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Joins the experts' layers, in place."""
+    for name, stack in stacks_of(model).items():
+        if not (layers := stack.layers_among(state, stack.path)):
+            continue
+        state.pop(name, None)
+        for part in (WEIGHT, BITMASK, SCALE):
+            keys = [f"{layer}.{part}" for layer in layers]
+            if all(key in state for key in keys):
+                is_dense = part == WEIGHT and f"{layers[0]}.{BITMASK}" not in state
+                rows = stack.joined([state.pop(key) for key in keys])
+                state[name if is_dense else f"{name}.{part}"] = rows.mT if is_dense and stack.is_transposed else rows
+            elif any(key in state for key in keys):
+                raise ArgumentError(
+                    f"the state has only some experts of '{name}'; open its folder with from_pretrained"
+                )
+    return state
 
 
 def register() -> None:

@@ -11,22 +11,34 @@ from torch import Tensor, nn
 from spmul._core.errors import ArgumentError
 from spmul.models._source import is_language_model
 from spmul.torch._sources import is_dense_layer, is_transposed
+from spmul.torch._stacks import DenseStack, dense_stacks
 
 Batch = Mapping[str, Tensor]
 
 
 def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
-    """The dense linear layers inside `module`, by name."""
-    return {name: layer for name, layer in module.named_modules() if is_dense_layer(layer)}
+    """The dense linear layers and stacks of experts inside `module`, by name."""
+    layers: dict[str, nn.Module] = {}
+    for name, inner in module.named_modules():
+        layers |= {name: inner} if is_dense_layer(inner) else {f"{name}.{k}": v for k, v in dense_stacks(inner).items()}
+    return layers
+
+
+def parameters_of(layer: nn.Module, name: str) -> dict[str, nn.Parameter]:
+    """The weight and bias of the layer called `name`, under the names that they have in the model."""
+    if not isinstance(layer, DenseStack):
+        return dict(layer.named_parameters(name))
+    found = {name + end: getattr(layer.experts, layer.projection + end, None) for end in ("", "_bias")}
+    return {key: parameter for key, parameter in found.items() if parameter is not None}
 
 
 def as_out_in(layer: nn.Module, weight: Tensor) -> Tensor:
     """Views a tensor shaped like the layer's weight as `[out, in]`, or the other way round."""
-    return weight.T if is_transposed(layer) else weight
+    return weight.mT if is_transposed(layer) else weight
 
 
 def weight_of(layer: Any) -> Tensor:
-    """The layer's weight as an `[out, in]` view."""
+    """The layer's weight as an `[..., out, in]` view."""
     return as_out_in(layer, layer.weight.detach())
 
 

@@ -94,6 +94,8 @@ def observe(
 
     def note(name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         rows = (*args, *kwargs.values())[0]
+        if not rows.numel():  # An expert that no token chose.
+            return
         if (key := (rows, rows._version)) not in fed:  # The block may yet change the tensor in place.
             fed[key] = rows.to(torch.float32, copy=True).reshape(-1, rows.shape[-1]), []
         fed[key][1].append(name)
@@ -110,6 +112,6 @@ def observe(
             fed.clear()
     inputs: dict[str, Inputs] = {}
     for readers, seen in records.items():
-        for name in readers if seen.count else ():
+        for name in readers:
             inputs[name] = inputs[name] + seen if name in inputs else seen
     return inputs

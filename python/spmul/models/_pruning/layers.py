@@ -16,14 +16,16 @@ from spmul._core.errors import ArgumentError
 from spmul.models._placement import on_device, shallow_copy
 from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, stacks, weight_of
 from spmul.models._pruning.calls import refusing
+from spmul.models._pruning.experts import unstacked
 from spmul.models._pruning.feeds import probe, survey
 from spmul.torch._model_layers import Layers
+from spmul.torch._stacks import routers
 
 _log = logging.getLogger(__name__)
 
 
 def block_layers(model: Any) -> dict[str, nn.Module]:
-    """The linear layers of the blocks, by name."""
+    """The linear layers of the blocks, by name, but for the routers of experts."""
     if "decoder_input_ids" in inspect.signature(model.forward).parameters and model.config.is_encoder_decoder:
         raise ArgumentError(
             f"{type(model).__name__} has an encoder and a decoder; expected one stack of blocks "
@@ -31,9 +33,11 @@ def block_layers(model: Any) -> dict[str, nn.Module]:
         )
     blocks = find_blocks(model)
     layers = {f"{prefix}.{n}": m for prefix, block in blocks.items() for n, m in linear_layers(block).items()}
+    for name in routers(model):
+        layers.pop(name, None)
     reached = sum(weight_of(layer).numel() for layer in layers.values())
     share = reached / sum(parameter.numel() for block in blocks.values() for parameter in block.parameters())
-    if share < 0.5:  # As in a mixture of experts that stacks its experts in one tensor.
+    if share < 0.5:  # As in a mixture of experts that does not use transformers' experts interface.
         warnings.warn(
             f"only {share:.0%} of the blocks' weights are in linear layers; the rest stay dense", stacklevel=3
         )
@@ -75,7 +79,7 @@ def check_blocks(model: Any, batch: Batch, device: torch.device, *, trains: bool
     kinds = {tuple(map(type, model.get_submodule(visit.name).modules())): visit for visit in visits}
     for visit in kinds.values():
         block = model.get_submodule(visit.name)
-        with on_device(block, device):
+        with on_device(block, device), unstacked(block):
             with refusing(f"{visit.name} cannot run apart from its model"), torch.no_grad():
                 visit.call.run(block)
             weights = {

@@ -18,9 +18,11 @@ from spmul.models._data import read_processor
 from spmul.models._folder import original_name, save_model, whole_folder
 from spmul.models._load import read_model
 from spmul.models._placement import shallow_copy
+from spmul.models._pruning.blocks import parameters_of
 from spmul.models._pruning.resume import file_stamps, fingerprint
 from spmul.models._source import Source, takes_images
 from spmul.torch import SparseLinear
+from spmul.torch._stacks import layer_named
 
 _log = logging.getLogger(__name__)
 
@@ -128,6 +130,7 @@ def _original(model: Any, folder: Path | None) -> str | None:
 def take_layers(model: Any, pruned: Any, names: Iterable[str], dtype: torch.dtype | None) -> None:
     """Gives `model` the named layers' new weights and biases, and the new type."""
     for name in names:
-        for ours, theirs in zip(*(each.get_submodule(name).parameters() for each in (model, pruned)), strict=True):
+        both = (parameters_of(layer_named(each, name), name).values() for each in (model, pruned))
+        for ours, theirs in zip(*both, strict=True):
             ours.data = theirs.detach().to(ours.device)
     _cast(model, dtype)

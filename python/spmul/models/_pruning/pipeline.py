@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spmul._core.errors import ArgumentError
 from spmul.models._placement import on_device
 from spmul.models._pruning import solvers
-from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, weight_of
+from spmul.models._pruning.blocks import Batch, find_blocks, linear_layers, parameters_of, weight_of
+from spmul.models._pruning.calls import Call
+from spmul.models._pruning.experts import expert_of, matrices, observe_routed, unstacked
 from spmul.models._pruning.feeds import make_feed
 from spmul.models._pruning.inputs import Inputs, observe, padded
 from spmul.models._pruning.refine import distance, refine
@@ -57,27 +59,40 @@ def prune_blocks(
     for prefix, block in blocks.items():
         layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in names}
         calls, dense_calls = feed.calls(prefix), dense_feed.calls(prefix) if dense_feed else []
-        with torch.no_grad(), on_device(block, device) as stored_types:
+        with torch.no_grad(), on_device(block, device) as stored_types, unstacked(block):
             targets = [call.run(block) for call in dense_calls]
             del dense_calls
             if dense_feed:
                 dense_feed.carry(targets)
             if layers and not journal.restore(prefix, layers):
-                inputs = observe(block, layers, calls, correlations=recipe.needs_correlations)
-                if recipe.needs_inputs:
-                    _check_inputs(prefix, layers, inputs)
-                for name, layer in layers.items():
-                    _prune_layer(layer, inputs.get(name), recipe.method)
-                if targets and inputs:
-                    refine(block, inputs, list(zip(calls, targets, strict=True)), recipe.epochs)
-                if recipe.quantizes:
-                    for name, layer in layers.items():
-                        _quantize_layer(layer, inputs.get(name))
-                del inputs
+                journal.rare_experts |= _prune_block(prefix, block, matrices(block, layers), calls, targets, recipe)
                 _round(prefix, layers, stored_types)
                 journal.record(prefix, layers, stored_types)
             feed.carry(call.run(block) for call in calls)
         yield prefix
+
+
+def _prune_block(
+    prefix: str,
+    block: nn.Module,
+    layers: Mapping[str, nn.Module],
+    calls: Sequence[Call],
+    targets: Sequence[Tensor],
+    recipe: Recipe,
+) -> dict[str, int]:
+    """Gives the experts that got too few tokens, and how many they got."""
+    inputs, rare = observe_routed(block, layers, calls, correlations=recipe.needs_correlations)
+    if recipe.needs_inputs:
+        _check_inputs(prefix, layers, inputs)
+    for name, layer in layers.items():
+        _prune_layer(layer, inputs.get(name), recipe.method)
+    # Training would fit a rare expert to its few tokens.
+    if targets and (trained := {name: seen for name, seen in inputs.items() if name not in rare}):
+        refine(block, trained, list(zip(calls, targets, strict=True)), recipe.epochs)
+    if recipe.quantizes:
+        for name, layer in layers.items():
+            _quantize_layer(layer, inputs.get(name))
+    return {f"{prefix}.{expert_of(name)}": count for name, count in rare.items() if recipe.needs_inputs}
 
 
 @torch.no_grad()
@@ -90,14 +105,17 @@ def most_sensitive(
     for prefix, block in find_blocks(model).items():
         layers = {n: m for n, m in linear_layers(block).items() if f"{prefix}.{n}" in sizes}
         calls = feed.calls(prefix)
-        with on_device(block, device):
+        with on_device(block, device), unstacked(block):
             examples = [(call, call.run(block)) for call in calls]
-            for name, seen in observe(block, layers, calls, correlations=False).items():
-                weight = weight_of(layers[name])
-                dense = weight.clone()
-                _prune_layer(layers[name], seen, "wanda")
-                harm[f"{prefix}.{name}"] = distance(block, examples) / weight.numel()
-                weight.copy_(dense)
+            inputs = observe(block, matrices(block, layers), calls, correlations=False)
+            for name, layer in layers.items():
+                if reached := {key: each for key, each in matrices(block, [name]).items() if key in inputs}:
+                    weight = weight_of(layer)
+                    dense = weight.clone()
+                    for key, each in reached.items():
+                        _prune_layer(each, inputs[key], "wanda")
+                    harm[f"{prefix}.{name}"] = distance(block, examples) / weight.numel()
+                    weight.copy_(dense)
         feed.carry(target for _, target in examples)
 
     chosen, room = set(), fraction * sum(sizes.values())
@@ -152,7 +170,7 @@ def _quantize_layer(layer: nn.Module, seen: Inputs | None) -> None:
 def _round(prefix: str, layers: Mapping[str, nn.Module], stored_types: Mapping[str, torch.dtype]) -> None:
     """Rounds to the types that will be saved, so that later blocks see what the user's model will compute."""
     for layer_name, layer in layers.items():
-        for name, parameter in layer.named_parameters(layer_name):
+        for name, parameter in parameters_of(layer, layer_name).items():
             limit = torch.finfo(stored_types[name]).max
             parameter.copy_(parameter.clamp(-limit, limit).to(stored_types[name]))
             if parameter.isnan().any():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ class PruneReport:
     """The blocks' other linear layers."""
     tokens: int
     """How many tokens, or image patches, it calibrated on."""
+    rare_experts: Mapping[str, int]
+    """The experts that got too few tokens, and how many. They were calibrated on a sample of all tokens too."""
 
 
 @torch.inference_mode(False)
@@ -59,7 +61,7 @@ def prune(
     device: Device = None,
     progress: Callable[[int, int], object] | None = None,
 ) -> PruneReport:
-    """Prunes the linear layers of a model's blocks to 2:4, and writes the result to a folder.
+    """Prunes the linear layers and the experts of a model's blocks to 2:4, and writes the result to a folder.
 
     If it is interrupted, the same call goes on after the last finished block.
 
@@ -113,7 +115,7 @@ def prune(
             text=text,
             column=column,
             images=images,
-            tokens=tokens or default_tokens([shape[1] for shape in chosen.values()], where),
+            tokens=tokens or default_tokens([shape[-1] for shape in chosen.values()], where),
             context=context,
             chat_share=chat_share,
         )
@@ -129,7 +131,7 @@ def prune(
     journal = Journal(out, settings | asdict(recipe))
 
     batches = calibration.batches(network, where)
-    count, widest = _data.token_count(network, batches), max(shape[1] for shape in chosen.values())
+    count, widest = _data.token_count(network, batches), max(shape[-1] for shape in chosen.values())
     if 0 < count < widest:
         warnings.warn(f"too little text: {count} tokens for layers with up to {widest} inputs", stacklevel=3)
     sizes = {name: shape.numel() for name, shape in chosen.items()}
@@ -151,6 +153,7 @@ def prune(
         pruned=tuple(name for name in shapes if name in names),
         kept_dense=tuple(name for name in shapes if name not in names),
         tokens=count,
+        rare_experts=journal.rare_experts,
     )
 
 

@@ -16,6 +16,7 @@ from spmul._core.errors import ArgumentError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
 from spmul.models._folder import UNFINISHED, unfinished_folder
+from spmul.models._pruning.blocks import parameters_of
 
 SETTINGS = "spmul-settings.json"
 
@@ -25,6 +26,8 @@ class Journal:
 
     def __init__(self, out: Path | None, settings: Mapping[str, Any]) -> None:
         self._out, self._settings = out, settings
+        self.rare_experts: dict[str, int] = {}
+        """Those of the finished blocks that got too few tokens, and how many they got."""
         if out is not None and any((out / UNFINISHED).glob("*.safetensors")):
             path = out / UNFINISHED / SETTINGS
             earlier = parse_object(path.read_bytes(), str(path))
@@ -33,6 +36,7 @@ class Journal:
                     f"{out} holds an interrupted run that differs in {' and '.join(changed)}; "
                     "repeat that run's arguments to resume it, or choose another folder"
                 )
+            self.rare_experts = earlier.get("rare experts", {})
 
     def restore(self, block: str, layers: Mapping[str, nn.Module]) -> bool:
         """Loads the block's layers if an earlier run finished them. A damaged file counts as none."""
@@ -54,14 +58,14 @@ class Journal:
             return
         folder = unfinished_folder(self._out)
         with replacing(folder / SETTINGS) as file:
-            file.write(json.dumps(self._settings).encode())
+            file.write(json.dumps({**self._settings, "rare experts": self.rare_experts}).encode())
         tensors = {name: value.to("cpu", types[name]).contiguous() for name, value in _parameters(layers).items()}
         with replacing(folder / f"{block}.safetensors") as file:
             file.write(safetensors.torch.save(tensors))
 
 
 def _parameters(layers: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
-    return {name: value for prefix, layer in layers.items() for name, value in layer.named_parameters(prefix)}
+    return {name: value for prefix, layer in layers.items() for name, value in parameters_of(layer, prefix).items()}
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:

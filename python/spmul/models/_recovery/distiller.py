@@ -38,7 +38,8 @@ class Distiller:
         shapes = [[part.shape for block in blocks for part in block.parameters()] for blocks in self._blocks]
         # Another model than the original may teach too, but its hidden states mean something else.
         self._matched = self._blocks if _sizes(shapes[0]) == _sizes(shapes[1]) else [[], []]
-        self._features = sum(sum(shape) for shape in shapes[0] if len(shape) > 1)
+        chosen = getattr(student.model.config.get_text_config(), "num_experts_per_tok", None) or 1
+        self._features = sum(sum(shape[-2:]) * (chosen if shape[2:] else 1) for shape in shapes[0] if len(shape) > 1)
         for reader, blocks in zip((student, teacher), self._blocks, strict=True):
             ranks.shard(reader.model, blocks)
         # Else the first block would differ from the others, and be compiled on its own.

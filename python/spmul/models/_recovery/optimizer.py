@@ -100,6 +100,11 @@ class Stack:
         return torch.where(mask, kept, _balanced(momentum, columns))
 
 
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    """Each expert of a mixture's parameter is a matrix of its own."""
+    return torch.cat(tensors) if tensors[0].ndim == 3 else torch.stack(tensors)
+
+
 def _norm(values: Tensor, dim: int | tuple[int, int]) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(values, dim=dim, keepdim=True, dtype=torch.float32)
     return norm
@@ -145,7 +150,7 @@ class Optimizer:
             for members in (names[first : first + count] for first in range(0, len(names), count)):
                 stack = Stack(members, [model.get_parameter(name) for name in members], form, loads.index(min(loads)))
                 loads[stack.owner] += len(members) * shape.numel()
-                weights = torch.stack([ranks.gathered(parameter) for parameter in stack.parameters])
+                weights = _stacked([ranks.gathered(parameter) for parameter in stack.parameters])
                 if stack.owner == ranks.rank:
                     stack.start(weights)
                 self.stacks.append(stack)
@@ -156,7 +161,7 @@ class Optimizer:
         gradients = []
         for stack in self.stacks:
             parts = (torch.zeros_like(each) if each.grad is None else each.grad for each in stack.parameters)
-            gradient = torch.stack([self._ranks.gathered(part) for part in parts])
+            gradient = _stacked([self._ranks.gathered(part) for part in parts])
             if stack.state:
                 gradients.append((stack, gradient))
             for parameter in stack.parameters:
@@ -185,4 +190,5 @@ class Optimizer:
         shape, device = stack.parameters[0].shape, self._ranks.device
         if weights is None:
             weights = torch.empty(len(stack.names), *shape, dtype=stack.form.dtype, device=device)
+        weights = weights.view(len(stack.names), *shape)
         return weights if self._ranks.size == 1 else self._ranks.broadcast(weights.to(device), stack.owner)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from spmul.torch._stacked_layer import dense_product
+
 
 @dataclass(frozen=True)
 class Form:
@@ -52,11 +54,26 @@ def eight_bit_rows(values: Tensor, dtype: torch.dtype) -> Tensor:
     return (scaled / spacing).round() * spacing * scale
 
 
-class EightBitLinear(nn.Linear):
-    """Rounds each token of its input as an int8 or fp8 layer does. The gradient passes straight through."""
+def _rounded_tokens(tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """As an int8 or fp8 layer rounds its input. The gradient passes straight through."""
+    plain = tokens.detach()
+    return eight_bit_rows(plain, dtype).to(tokens.dtype) + (tokens - plain)
 
+
+class EightBitLinear(nn.Linear):
     quantize: torch.dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        plain = input.detach()
-        return super().forward(eight_bit_rows(plain, self.quantize).to(input.dtype) + (input - plain))
+        return super().forward(_rounded_tokens(input, self.quantize))
+
+
+class TrainedStack(nn.Module):
+    """One projection of a mixture's experts, as [experts, out, in]."""
+
+    def __init__(self, weight: Tensor, quantize: torch.dtype | None) -> None:
+        super().__init__()
+        self.weight, self.quantize = nn.Parameter(weight), quantize
+
+    def forward(self, rows: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
+        rows = rows if self.quantize is None else _rounded_tokens(rows, self.quantize)
+        return dense_product(rows, self.weight, ends, bias)

@@ -16,16 +16,19 @@ from spmul._core.errors import ArgumentError
 from spmul.models._load import read_model
 from spmul.models._pruning.blocks import find_blocks, weight_of
 from spmul.models._pruning.solvers import QUANTIZATION_GROUP
-from spmul.models._recovery.rounding import EightBitLinear, Form
+from spmul.models._recovery.rounding import EightBitLinear, Form, TrainedStack
 from spmul.models._source import is_language_model
 from spmul.torch import SparseLinear
 from spmul.torch._model_layers import Layers
+from spmul.torch._options import Options
+from spmul.torch._stacked_layer import sparse_like
+from spmul.torch._stacks import layer_named
 
 _CPU = torch.device("cpu")
 
 
 class Student:
-    """The blocks' linear layers and vectors are trained, and an encoder's word embeddings. Heads stay as they are."""
+    """The blocks' linear layers, experts and vectors are trained, and an encoder's word embeddings. Heads stay as they are."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self._folder = folder
@@ -46,9 +49,7 @@ class Student:
         for name in layers.aliases:
             if name.startswith(inside) and not layers.obstacle(name):
                 form = self.forms[f"{name}.weight"] = self._packed.get(name, Form(self._dtype))
-                trainable = _trainable(layers[name], form)
-                for alias in layers.aliases[name]:
-                    self.model.set_submodule(alias, trainable)
+                layers.replace(name, _trainable(layers[name], form))
         self.pruned = [name for name, form in self.forms.items() if form.is_pruned]
         if not self.pruned:
             raise ArgumentError(f"{folder} has no 2:4 layer; expected a pruned model, as `spmul prune` writes")
@@ -65,7 +66,7 @@ class Student:
     def _keep_four_bit_levels(self) -> None:
         """A dense folder of 4-bit weights says so by its values alone."""
         form = Form(self._dtype, True, bits=4, group_size=QUANTIZATION_GROUP)
-        rows = (self.model.get_parameter(name).detach()[:16] for name in self.pruned)
+        rows = (self.model.get_parameter(name).detach().flatten(0, -2)[:16] for name in self.pruned)
         is_plain = all(
             self.forms[name] == dataclasses.replace(form, bits=None, group_size=None) for name in self.pruned
         )
@@ -75,7 +76,7 @@ class Student:
     @property
     def width(self) -> int:
         """A typical pruned layer's inputs."""
-        return statistics.median_low(int(self.model.get_parameter(name).shape[1]) for name in self.pruned)
+        return statistics.median_low(int(self.model.get_parameter(name).shape[-1]) for name in self.pruned)
 
     @property
     def is_packed(self) -> bool:
@@ -88,15 +89,15 @@ class Student:
         """The model to save. With nothing `trained`, it is the input, value for value."""
         model = read_model(self._folder, _CPU, None, pack=pack and not trained)
         for name, values in trained.items():
-            owner = model.get_submodule(name.rpartition(".")[0])
-            parameter = model.get_parameter(name)
+            path, _, attribute = name.rpartition(".")
+            parameter = (owner := layer_named(model, path)).get_parameter(attribute)
             parameter.data = parameter.data.clone()  # A loaded parameter may be a view of the input's mapped file.
-            (weight_of(owner) if values.ndim == 2 else parameter).copy_(values)
+            (weight_of(owner) if values.ndim > 1 else parameter).copy_(values)
         if pack and trained:
             layers = Layers(model)
             for name, form in self._packed.items():
-                options: dict[str, Any] = {"quantize": form.quantize, "bits": form.bits, "group_size": form.group_size}
-                layers.replace(name, SparseLinear.from_dense(layers[name], **options))
+                options = Options.checked(False, form.quantize, form.bits, form.group_size)
+                layers.replace(name, sparse_like(layers[name], weight_of(layers[name]), options))
         return model
 
 
@@ -112,9 +113,11 @@ def _own_embedding(model: Any) -> str | None:
     return names[0] if len(names) == 1 else None
 
 
-def _trainable(layer: Any, form: Form) -> nn.Linear:
-    """Its weight is [out, in], whatever the layer's was."""
+def _trainable(layer: Any, form: Form) -> nn.Module:
+    """Its weight is [..., out, in], whatever the layer's was."""
     weight = weight_of(layer).clone(memory_format=torch.contiguous_format)
+    if weight.ndim == 3:
+        return TrainedStack(weight, form.quantize)
     new: Any = (nn.Linear if form.quantize is None else EightBitLinear)(weight.shape[1], len(weight), False, "meta")
     new.weight, new.bias = nn.Parameter(weight), layer.bias
     if form.quantize is not None:

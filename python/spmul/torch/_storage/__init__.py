@@ -16,7 +16,7 @@ def storage_for(
     options: Options, shape: Sequence[int], dtype: torch.dtype, scales: torch.dtype | None = None
 ) -> Storage:
     """`scales` is the type of those that a float32 layer with `bits` is given. bfloat16 has float32's range."""
-    dtype, sizes = float_type(dtype), (shape[0], shape[1])
+    dtype, sizes = float_type(dtype), tuple(shape)
     if options.format.bits:
         return LowBits(options, sizes, dtype, dtype if dtype.itemsize == 2 else scales or torch.bfloat16)
     if options.quantize:

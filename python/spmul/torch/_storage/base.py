@@ -28,7 +28,7 @@ class Storage(abc.ABC):
     """It is handed the tensors at each call and keeps none, since PyTorch may swap or overwrite a layer's."""
 
     options: Options
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # [out, in], after a stack's number of experts
     dtype: torch.dtype  # of the layer's inputs and outputs
     values: torch.dtype  # of the weight that the kernels read
 

@@ -1,5 +1,7 @@
 """Weights that are held packed, in the buffer `_packed`: plain, in 8 bits, or as levels with scales."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,8 +36,8 @@ class Frozen(Storage):
         return Frozen.from_dense(self, weight if stored.mask is None else torch.where(stored.mask, weight, 0))
 
     def _expand(self, held: Held) -> Tensor:
-        format = self.options.format
-        return _ops.expand(held["_packed"], *self.shape, self.values, format.bits, format.group_size)
+        format, (*batches, rows, cols) = self.options.format, self.shape
+        return _ops.expand(held["_packed"], rows, cols, self.values, format.bits, format.group_size, batches=batches)
 
     def to_dense(self, held: Held) -> Tensor:
         return self._expand(held).to(self.dtype)
@@ -67,10 +69,11 @@ class EightBit(Frozen):
         return self._load(Stored(*_ops.quantize_rows(weight, self.values)))
 
     def _load(self, stored: Stored) -> Held:
-        scale, rows = torch.as_tensor(stored.scale), self.shape[0]
-        if scale.numel() != 1 and scale.shape not in ((rows,), (rows, 1)):
-            raise ArgumentError(f"weight_scale has shape {tuple(scale.shape)}; expected ({rows}, 1) or a single value")
-        scale = scale.detach().to(stored.weight.device, torch.float32).reshape(-1, 1).expand(rows, 1).clone()
+        scale, rows = torch.as_tensor(stored.scale), self.shape[:-1]
+        if scale.numel() != 1 and scale.shape not in (rows, (*rows, 1)):
+            raise ArgumentError(f"weight_scale has shape {tuple(scale.shape)}; expected {(*rows, 1)} or a single value")
+        scale = scale.detach().to(stored.weight.device, torch.float32).flatten().expand(math.prod(rows))
+        scale = scale.reshape(*rows, 1).clone(memory_format=torch.contiguous_format)
         return {**super()._load(stored), "weight_scale": scale}
 
     def to_dense(self, held: Held) -> Tensor:

@@ -40,7 +40,7 @@ class Trainable(Storage):
 
     def rewritten(self, held: Held, weight: Tensor) -> Held:
         if (strays := (weight != 0) & ~held["mask"]).any():
-            row, column = strays.nonzero()[0].tolist()
+            *_, row, column = strays.nonzero()[0].tolist()
             raise PatternError(f"the weight is not zero outside its mask, at row {row}, column {column}", row, column)
         return {"weight": weight}
 
