@@ -28,8 +28,8 @@ def saved(folder, family, **options):
 
 def routing():
     draw = torch.Generator().manual_seed(0)
-    weights, choices = torch.rand(24, 4, generator=draw).topk(2)
-    return torch.randn(24, 128, generator=draw).bfloat16(), choices, weights
+    weights, choices = torch.rand(24, 4, generator=draw, dtype=torch.float32).topk(2)
+    return torch.randn(24, 128, generator=draw, dtype=torch.bfloat16), choices, weights
 
 
 def routed(model):

@@ -11,7 +11,7 @@ import torch
 
 
 def start(rank, rendezvous):
-    os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1", VLLM_LOGGING_LEVEL="ERROR")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HF_HUB_OFFLINE="1", VLLM_LOGGING_LEVEL="ERROR", VLLM_MLA_DISABLE="1")
     torch.set_num_threads(1)
     from vllm import platforms
     from vllm.platforms.cpu import CpuPlatform
@@ -42,7 +42,7 @@ def attend(self, query, key, value):
     return torch.nn.functional.scaled_dot_product_attention(*heads, **options).transpose(0, 1).flatten(1)
 
 
-def activate(kind, output, sums):
+def activate(kind, output, sums, **_):
     from vllm.model_executor.layers.activation import SiluAndMul, SwigluOAIAndMul
 
     output.copy_({"silu": SiluAndMul, "swigluoai": SwigluOAIAndMul}[kind.value]().forward_native(sums))

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmul import _native
-from spmul._core.activation import Activation, activate
-from spmul._core.arrays.torch_library import LIBRARY, TYPES
+from spmul._core.activation import Activation
+from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError, GradientError
 from spmul._core.operators import define_product, wants_derivative
 from spmul._core.tracing import is_observed
-from spmul._structured.epilogue import result_width
+from spmul._structured.epilogue import finish, result_width
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
 from spmul._structured.operators import expand
 from spmul._structured.plan import Plan
@@ -148,13 +148,8 @@ def _unfused(call: Grouped) -> Tensor:
         z = z * _spread("input_scale", scale.unsqueeze(1) if scale.ndim == 1 else scale, rows, 1).to(device)
     if call.bias is not None:
         z = z + for_each_row(_spread("bias", call.bias, groups, features), rows, call.ends)
-    width, activation = result_width(features, call.gated), _activation_of(call)
-    y = z[:, :width] if activation is None else activate(z[:, :width], activation, LIBRARY)
-    if call.gated:
-        y = y * z[:, width:]
-    if call.residual is not None:
-        y = y + _spread("residual", call.residual, rows, width)
-    later = sums.detach()[:, :width]  # Zeros, or NaN if the ends are bad.
+    y = finish(z, _activation_of(call), call.gated, call.residual)
+    later = sums.detach()[:, : y.shape[1]]  # Zeros, or NaN if the ends are bad.
     return torch.where(is_grouped(rows, call.ends), y, later).to(call.out_dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config_or_none
-from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, activation, moe_permute_unpermute
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, activation, config, moe_permute_unpermute
 
 import spmul
 from spmul._core.errors import FormatError
@@ -134,11 +134,15 @@ class SparseExpertsMethod(FusedMoEMethodBase):
         else:
             sums = self._multiply(layer, UP, rows, ends)
             hidden = sums.new_empty(len(sums), len(self.stagings[UP].rows))
-            given = {"clamp_limit": layer.swiglu_limit, "alpha": layer.swiglu_alpha, "beta": layer.swiglu_beta}
-            options = {name: value for name, value in given.items() if value is not None}
-            activation.apply_moe_activation(layer.activation, hidden, sums, **options)
+            activation.apply_moe_activation(layer.activation, hidden, sums, **self._activation_options(layer))
         padding = self.stagings[DOWN].window.padding
         return self._multiply(layer, DOWN, nn.functional.pad(hidden, padding) if any(padding) else hidden, ends)
+
+    def _activation_options(self, layer: Any) -> dict[str, Any]:
+        if settings := getattr(activation, "ApplyMoEActivationConfig", None):  # vLLM 0.26 takes them one by one.
+            return {"activation_config": settings.from_configs(self.moe, config.FUSED_MOE_UNQUANTIZED_CONFIG)}
+        given = {"clamp_limit": layer.swiglu_limit, "alpha": layer.swiglu_alpha, "beta": layer.swiglu_beta}
+        return {name: value for name, value in given.items() if value is not None}
 
     def _multiply(
         self, layer: Any, projection: str, x: Tensor, ends: Tensor, kind: str | None = None, is_gated: bool = False

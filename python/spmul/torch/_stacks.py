@@ -53,6 +53,8 @@ def obstacle(experts: nn.Module) -> str | None:
     tensors = (name for name, _ in (*experts.named_parameters(), *experts.named_buffers()))
     if any(name.partition(".")[0] not in own for name in tensors):
         return "its experts hold more than weights and biases"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "its experts normalize their outputs"
     if not hasattr(type(experts).forward, "__wrapped__") and not hasattr(experts, "_formula"):
         return "its experts have a forward method of their own"
     return None

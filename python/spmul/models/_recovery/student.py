@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 
 
 class Student:
-    """The blocks' linear layers, experts and vectors are trained, and an encoder's word embeddings. Heads stay as they are."""
+    """The blocks' layers and vectors are trained, and an encoder's word embeddings. Heads and routers stay."""
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
         self._folder = folder
