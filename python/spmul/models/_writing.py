@@ -37,6 +37,7 @@ def write(
     chat_share: float = 0.5,
     seeds: Tensor | None = None,
     seed: int = 0,
+    temperature: float = 1.0,
     deadline: float = math.inf,
     progress: Callable[[int], object] = lambda tokens: None,
 ) -> Tensor:
@@ -46,6 +47,7 @@ def write(
         chat_share: The share of the rows that are conversations, if there is a chat template. They are spread evenly.
         seeds: The tokens of a text, whose passages the prose continues.
         seed: The same seed gives the same text.
+        temperature: The logits are divided by it.
         deadline: A `time.monotonic()` at which to stop early, with fewer rows. If even the first batch is not
             finished by then, its rows come back shorter.
         progress: Is told of each further count of tokens.
@@ -61,7 +63,8 @@ def write(
             is_chat = (torch.arange(rows + 1) * chat_share).ceil().diff() > 0
             prompts[is_chat] = _prompts.conversations(tokenizer, int(is_chat.sum()), length)
         try:
-            batch = _fill(model, prompts, stops, torch.rand(length, rows, 1, generator=random), deadline, progress)
+            draws = torch.rand(length, rows, 1, generator=random)
+            batch = _fill(model, prompts, stops, draws, temperature, deadline, progress)
         except torch.OutOfMemoryError:
             if rows == 1:
                 raise
@@ -94,7 +97,13 @@ def _rows_that_fit(model: Any, length: int) -> int:
 
 
 def _fill(
-    model: Any, prompts: Tensor, stops: Tensor, draws: Tensor, deadline: float, progress: Callable[[int], object]
+    model: Any,
+    prompts: Tensor,
+    stops: Tensor,
+    draws: Tensor,
+    temperature: float,
+    deadline: float,
+    progress: Callable[[int], object],
 ) -> Tensor:
     """Fills the prompts' gaps, all rows in step. Nothing here waits for the GPU."""
     prompts, draws = prompts.to(model.device), draws.to(model.device)
@@ -104,7 +113,7 @@ def _fill(
     written = torch.zeros_like(place)  # How much of its present gap it has filled.
     with sdpa_kernel(ANY_LENGTH_ATTENTION):
         for position in range(1, length):
-            sums = forward(text[:, :position]).softmax(-1, dtype=torch.float32).cumsum_(-1)
+            sums = (forward(text[:, :position]) / temperature).softmax(-1, dtype=torch.float32).cumsum_(-1)
             sampled = torch.searchsorted(sums, draws[position] * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)
             given = prompts.gather(1, place)
             place += (given < 0) & ((sampled == stops).any(1, keepdim=True) | (written >= -given))

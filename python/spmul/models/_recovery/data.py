@@ -30,6 +30,8 @@ _MOST_IMAGE_TOKENS = 1 << 20  # About 3 GB of pixels.
 # The time to write a token grows with the text before it, so longer windows are made of several texts.
 _LONGEST_WRITTEN = 512
 _PIECE_TOKENS = 1 << 23
+# At 1, a small model's unlikely tokens breed more of them, and its text turns to noise. At 0.7 it falls into loops.
+_TEMPERATURE = 0.85
 _CHAT_SHARE, _CHAT_SHARE_BESIDE_TEXT = 0.5, 0.25
 
 
@@ -122,6 +124,7 @@ def write_text(
             chat_share=_CHAT_SHARE_BESIDE_TEXT if has_text else _CHAT_SHARE,
             seeds=windows.given.long() if has_text else None,
             seed=1 + index + (ranks.rank << 20),  # `prune` calibrated on the text of seed 0.
+            temperature=_TEMPERATURE,
             deadline=began + seconds,
             progress=count,
         )

@@ -21,7 +21,7 @@ from spmul.models._pruning.blocks import Batch
 # At most one sample in this many is held out.
 _HELD_OUT_ONE_IN = 8
 # A token of the user's text comes up this much more often than a written one, up to three quarters of a batch.
-_GIVEN_WEIGHT, _MOST_GIVEN_PER_WRITTEN = 4, 3
+_GIVEN_WEIGHT, _MOST_GIVEN_PER_WRITTEN = 8, 3
 # The rarest tokens, which together make this share of the text, may be swapped for others.
 _RARE_IN_WINDOWS, _RARE_IN_DOCUMENTS = 0.15, 0.3
 _SWAP_CLASSES = 251
