@@ -45,9 +45,9 @@ typedef struct spmul_sparse_options {
   spmul_allocator allocator;
 } spmul_sparse_options;
 
-/* A matrix that never changes, with its own copy of the entries: sorted, and with repeats added in its type. It also
- * keeps what its first uses work out: the transpose, values in another type, the division of work. Any number of
- * threads and streams may use it at once. A call that makes one waits for its stream. */
+/* A matrix with its own copy of the entries: sorted, and with repeats added in its type. It also keeps what its first
+ * uses work out: the transpose, values in another type, the division of work. Any number of threads and streams may use
+ * it at once. But for spmul_sparse_with_values, it never changes, and a call that makes one waits for its stream. */
 typedef struct spmul_sparse spmul_sparse;
 
 /* Checks the indices, which may be unsorted and repeated; an error gives the position of the first bad one. Repeated
@@ -65,6 +65,12 @@ enum { SPMUL_AS_IS = 0, SPMUL_TRANSPOSE = 1, SPMUL_CONJUGATE = 2, SPMUL_ADJOINT 
 
 /* Another handle on the same entries, made without a copy. The handles may be destroyed in any order. */
 SPMUL_API spmul_status spmul_sparse_view(const spmul_sparse* matrix, spmul_operation operation, spmul_sparse** view);
+
+/* The same pattern, with its analysis, over the caller's `values`: a contiguous vector of any type, in the order of
+ * sorted CSR. They are not copied. Each call reads them on its own stream, so they may change between calls, and must
+ * outlast the last. This waits only the first time that the pattern is needed by rows and lies by columns. */
+SPMUL_API spmul_status spmul_sparse_with_values(const spmul_sparse* matrix, const spmul_dense* values,
+                                                spmul_stream stream, spmul_sparse** result);
 
 /* The last handle waits for the queued work that reads the matrix. It must outlive any CUDA graph that does. */
 SPMUL_API void spmul_sparse_destroy(spmul_sparse* matrix);
@@ -84,6 +90,10 @@ SPMUL_API spmul_status spmul_sparse_get_info(const spmul_sparse* matrix, spmul_s
  * unique; COO is in the order of CSR. Values take a same-kind cast. */
 SPMUL_API spmul_status spmul_sparse_export(const spmul_sparse* matrix, const spmul_sparse_arrays* arrays,
                                            spmul_stream stream);
+
+/* The values alone, into a contiguous vector in the order of sorted CSR. They take a same-kind cast. */
+SPMUL_API spmul_status spmul_sparse_get_values(const spmul_sparse* matrix, const spmul_dense* values,
+                                               spmul_stream stream);
 
 /* Values take a same-kind cast. */
 SPMUL_API spmul_status spmul_sparse_to_dense(const spmul_sparse* matrix, const spmul_dense* dense, spmul_stream stream);
@@ -107,6 +117,13 @@ typedef struct spmul_scalar {
   spmul_type type;
 } spmul_scalar;
 
+/* How a product adds and multiplies. Only stored entries take part, and an element of a dense result with none holds
+ * the identity: 0, or an infinity, or an integer type's highest or lowest value. A minimum or maximum takes real
+ * numbers, passes NaN on, and saturates integers. In min_plus and max_plus, their identity stays as an infinity would,
+ * unless it is 0. */
+typedef int32_t spmul_semiring;
+enum { SPMUL_PLUS_TIMES = 0, SPMUL_MIN_PLUS = 1, SPMUL_MAX_PLUS = 2, SPMUL_MIN_TIMES = 3, SPMUL_MAX_TIMES = 4 };
+
 /* D = alpha * A B + beta * C, typed as NumPy types that expression. All zero but struct_size gives the defaults.
  *
  * A B has the compute type: integers wrap, bool is the OR of ANDs, and 16-bit floats are summed in fp32. The scaling
@@ -121,6 +138,11 @@ typedef struct spmul_general_options {
   spmul_type result_type;  /* of a sparse D; 0 means the scaling's type */
   size_t scratch_bytes;    /* the budget within which sparse x sparse works in slices; 0 means 256 MiB */
   spmul_stream stream;
+  spmul_semiring semiring; /* any but the default needs alpha 1 and beta 0 */
+  /* Sparse factors keep the patterns of their last few products, so that a repeat only adds up the values. With 1, this
+   * product neither uses such a pattern nor keeps its own. */
+  int32_t one_off;
+  const spmul_sparse* mask; /* for sparse x sparse: A B is computed only at its stored entries, whatever their values */
 } spmul_general_options;
 
 /* A product with a dense result. A or B, or both, are sparse. With one dense factor it waits for the GPU only the first
@@ -137,6 +159,30 @@ SPMUL_API spmul_status spmul_general_explain(const spmul_operand* a, const spmul
  * zero; otherwise it has the elements that are not zero. */
 SPMUL_API spmul_status spmul_general_multiply_to_sparse(const spmul_operand* a, const spmul_operand* b,
                                                         const spmul_general_options* options, spmul_sparse** d);
+
+/* D = A B for the caller's arrays, whose indices are checked as by spmul_sparse_create. Nothing is kept. The CPU reads
+ * them in place if A, B and D have one type of 32 bits or more; other cases make a matrix for the call. */
+SPMUL_API spmul_status spmul_general_multiply_arrays(const spmul_sparse_arrays* a, const spmul_dense* b,
+                                                     const spmul_dense* d, const spmul_sparse_options* options);
+
+/* Sampled product: the elements of A B at the stored entries of `pattern`, whose values are not read. A and B are both
+ * dense or both sparse. `values` is a contiguous vector in the order of sorted CSR, and is typed as a dense D is. It
+ * waits, and can be captured, as a product with one dense factor does. */
+SPMUL_API spmul_status spmul_general_sddmm(const spmul_sparse* pattern, const spmul_operand* a, const spmul_operand* b,
+                                           const spmul_dense* values, spmul_stream stream);
+
+/* All zero but struct_size gives the defaults. */
+typedef struct spmul_add_options {
+  size_t struct_size;
+  spmul_scalar alpha, beta; /* a null value means 1 */
+  spmul_type result_type;   /* takes a same-kind cast; 0 means the type that NumPy gives the sum */
+  spmul_stream stream;
+} spmul_add_options;
+
+/* A new matrix alpha * A + beta * B, with the entries of either, even those that cancel. With a null B it is alpha * A,
+ * which shares A's pattern and has values of its own. */
+SPMUL_API spmul_status spmul_sparse_add(const spmul_sparse* a, const spmul_sparse* b, const spmul_add_options* options,
+                                        spmul_sparse** d);
 
 #ifdef __cplusplus
 }

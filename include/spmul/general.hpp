@@ -21,6 +21,14 @@ enum class Operation : spmul_operation {
   adjoint = SPMUL_ADJOINT,
 };
 
+enum class Semiring : spmul_semiring {
+  plus_times = SPMUL_PLUS_TIMES,
+  min_plus = SPMUL_MIN_PLUS,
+  max_plus = SPMUL_MAX_PLUS,
+  min_times = SPMUL_MIN_TIMES,
+  max_times = SPMUL_MAX_TIMES,
+};
+
 using Allocator = spmul_allocator;
 
 struct Array {
@@ -83,7 +91,7 @@ inline Argument<spmul_sparse_options> to_c(const SparseOptions& options) noexcep
 
 }  // namespace detail
 
-/// An spmul_sparse. Copies share it, which is safe because it never changes.
+/// An spmul_sparse. Copies share it.
 class SparseMatrix {
  public:
   explicit SparseMatrix(const SparseArrays& arrays, const SparseOptions& options = {})
@@ -111,8 +119,17 @@ class SparseMatrix {
   [[nodiscard]] SparseMatrix transposed() const { return view(Operation::transpose); }
   [[nodiscard]] SparseMatrix adjoint() const { return view(Operation::adjoint); }
 
+  /// Reads `values` in place, in every later call.
+  [[nodiscard]] SparseMatrix with_values(const Dense& values, Stream stream = nullptr) const {
+    return SparseMatrix(made_by(spmul_sparse_with_values, handle(), detail::to_c(values), stream));
+  }
+
   void export_to(const SparseArrays& arrays, Stream stream = nullptr) const {
     detail::check(spmul_sparse_export(handle(), detail::to_c(arrays), stream));
+  }
+
+  void get_values(const Dense& values, Stream stream = nullptr) const {
+    detail::check(spmul_sparse_get_values(handle(), detail::to_c(values), stream));
   }
 
   void to_dense(const Dense& dense, Stream stream = nullptr) const {
@@ -188,6 +205,16 @@ struct GeneralOptions {
   Type compute_type{}, result_type{};
   std::size_t scratch_bytes = 0;
   Stream stream = nullptr;
+  Semiring semiring = Semiring::plus_times;
+  bool one_off = false;
+  std::optional<SparseMatrix> mask{};
+};
+
+/// spmul_add_options describes the fields.
+struct AddOptions {
+  Scalar alpha = 1, beta = 1;
+  Type result_type{};
+  Stream stream = nullptr;
 };
 
 namespace detail {
@@ -195,9 +222,18 @@ namespace detail {
 inline Argument<spmul_operand> to_c(const Operand& operand) noexcept { return {operand.to_c()}; }
 
 inline Argument<spmul_general_options> to_c(const GeneralOptions& o) noexcept {
-  return {spmul_general_options{sizeof(spmul_general_options), o.alpha.to_c(), o.beta.to_c(),
-                                o.c ? o.c->to_c() : spmul_operand{}, static_cast<spmul_type>(o.compute_type),
-                                static_cast<spmul_type>(o.result_type), o.scratch_bytes, o.stream}};
+  return {spmul_general_options{
+      sizeof(spmul_general_options), o.alpha.to_c(), o.beta.to_c(), o.c ? o.c->to_c() : spmul_operand{},
+      static_cast<spmul_type>(o.compute_type), static_cast<spmul_type>(o.result_type), o.scratch_bytes, o.stream,
+      static_cast<spmul_semiring>(o.semiring), o.one_off ? 1 : 0, o.mask ? o.mask->handle() : nullptr}};
+}
+
+inline SparseMatrix add(const SparseMatrix& a, const spmul_sparse* b, const AddOptions& o) {
+  const spmul_add_options options{sizeof(options), o.alpha.to_c(), o.beta.to_c(),
+                                  static_cast<spmul_type>(o.result_type), o.stream};
+  spmul_sparse* d = nullptr;
+  check(spmul_sparse_add(a.handle(), b, &options, &d));
+  return SparseMatrix(d);
 }
 
 }  // namespace detail
@@ -224,6 +260,26 @@ inline std::string explain(const Operand& a, const Operand& b, const Dense& d, c
   spmul_sparse* d = nullptr;
   detail::check(spmul_general_multiply_to_sparse(detail::to_c(a), detail::to_c(b), detail::to_c(options), &d));
   return SparseMatrix(d);
+}
+
+inline void multiply_arrays(const SparseArrays& a, const Dense& b, const Dense& d, const SparseOptions& options = {}) {
+  detail::check(
+      spmul_general_multiply_arrays(detail::to_c(a), detail::to_c(b), detail::to_c(d), detail::to_c(options)));
+}
+
+inline void sddmm(const SparseMatrix& pattern, const Operand& a, const Operand& b, const Dense& values,
+                  Stream stream = nullptr) {
+  detail::check(spmul_general_sddmm(pattern.handle(), detail::to_c(a), detail::to_c(b), detail::to_c(values), stream));
+}
+
+/// alpha * a + beta * b.
+[[nodiscard]] inline SparseMatrix add(const SparseMatrix& a, const SparseMatrix& b, const AddOptions& options = {}) {
+  return detail::add(a, b.handle(), options);
+}
+
+/// alpha * a.
+[[nodiscard]] inline SparseMatrix scale(const SparseMatrix& a, const AddOptions& options) {
+  return detail::add(a, nullptr, options);
 }
 
 }  // namespace spmul

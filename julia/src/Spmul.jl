@@ -15,6 +15,7 @@ include("abi.jl")
 include("memory.jl")
 include("matrix.jl")
 include("products.jl")
+include("sums.jl")
 
 function __init__()
     global libspmul = get(ENV, "SPMUL_LIBRARY", "libspmul.so.0")

@@ -106,3 +106,11 @@ struct GeneralOptions
     scratch_bytes::Csize_t
     stream::Ptr{Cvoid}
 end
+
+struct AddOptions
+    struct_size::Csize_t
+    alpha::Scalar
+    beta::Scalar
+    result_type::Int32
+    stream::Ptr{Cvoid}
+end

@@ -31,7 +31,7 @@ end
 Base.deepcopy_internal(handle::Handle, seen::IdDict) = get!(() -> view_of(handle, AS_IS), seen, handle)::Handle
 
 """
-    SparseMatrix(A::SparseMatrixCSC)
+    SparseMatrix(A::AbstractMatrix)
 
 A copy of `A` for `*` and `mul!`, which never changes and keeps what its first products work out. `A'` and
 `transpose(A)` share its entries, and `sparse` gives them back. With CUDA.jl loaded, `A` may be a `CuSparseMatrixCSC`.
@@ -58,6 +58,10 @@ function from_csc(dims, entries, colptr, rowval, nzval)
 end
 
 SparseMatrix(A::SparseMatrixCSC) = from_csc(size(A), nnz(A), A.colptr, rowvals(A), nonzeros(A))
+SparseMatrix(A::Adjoint{<:Any,<:AbstractMatrix}) = SparseMatrix(parent(A))'
+SparseMatrix(A::Transpose{<:Any,<:AbstractMatrix}) = transpose(SparseMatrix(parent(A)))
+SparseMatrix(A::AbstractMatrix) = SparseMatrix(SparseMatrixCSC(sparse(A)))
+SparseMatrix(A::SparseMatrix) = A
 
 Base.size(A::SparseMatrix) = A.dims
 Base.size(A::SparseMatrix, axis::Integer) = axis > 2 ? 1 : A.dims[axis]

@@ -8,10 +8,7 @@ is_banded(x::AbstractArray) = parent(x) !== x && is_banded(parent(x))
 
 "What the library can read: a SparseMatrix, or a strided array that may be flipped. Anything else is copied."
 readable(x::Union{SparseMatrix,StridedVecOrMat,Flipped{StridedVecOrMat}}) = x
-readable(x::AbstractSparseMatrix) = SparseMatrix(x)
-readable(x::Adjoint{<:Any,<:Union{AbstractSparseMatrix,Banded}}) = readable(parent(x))'
-readable(x::Transpose{<:Any,<:Union{AbstractSparseMatrix,Banded}}) = transpose(readable(parent(x)))
-readable(x::AbstractMatrix) = issparse(x) || is_banded(x) ? SparseMatrix(sparse(x)) : Matrix(x)
+readable(x::AbstractMatrix) = issparse(x) || is_banded(x) ? SparseMatrix(x) : Matrix(x)
 readable(x::AbstractVector) = Vector(x)
 
 "Calls `body` with the `spmul_operand` of a readable `x`, whose memory stays in place until then."

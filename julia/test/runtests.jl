@@ -138,6 +138,27 @@ end
         @test sparse(D * SparseMatrix(sparse(1.0I, n, n)) * T) == 2sparse(T)
     end
 
+    @testset "multiples and sums of $T" for T in (Bool, Int8, Float32, ComplexF64)
+        x, y = random(T, 4, 4), random(Float32, 4, 4)
+        A, B = wrapped(x), wrapped(y)
+        for f in (
+            (A, B) -> A + A, (A, B) -> A' - B, (A, B) -> 2A, (A, B) -> A * 0.5f0, (A, B) -> im * A, (A, B) -> -A,
+            (A, B) -> A / 3, (A, B) -> 2I - A, (A, B) -> A + sparse(y), (A, B) -> y - A, (A, B) -> copy(A),
+            (A, B) -> sum(A; dims=1), (A, B) -> sum(A; dims=2),
+        )
+            @test same(Matrix(f(A, B)), Matrix(f(x, y)))
+        end
+        @test sum(A) === sum(x)
+        @test_throws DimensionMismatch A + ones(3, 4)
+    end
+
+    @testset "wrappers as sources" begin
+        S = sparse(random(ComplexF64, 5, 5))
+        for source in (S', transpose(S), Symmetric(S), Hermitian(S, :L), Symmetric(S)', view(S, 2:4, :), Matrix(S))
+            @test Matrix(SparseMatrix(source)) == source
+        end
+    end
+
     @testset "errors" begin
         A, x = wrapped([1.5 2; 3 4]), ones(2)
         @test_throws DimensionMismatch A * ones(3)

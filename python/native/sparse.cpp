@@ -1,4 +1,4 @@
-// Binds the calls that make and convert a general sparse matrix.
+// Binds the calls that make, add and convert a general sparse matrix.
 #include "sparse.hpp"
 
 #include <unordered_map>
@@ -37,27 +37,6 @@ void take_block_back(void* data, std::size_t /*bytes*/, std::int32_t /*device*/,
   if (const auto block = lent_blocks().extract(data)) in_python([&] { block.mapped().dec_ref(); });
 }
 
-/// The three contiguous vectors of a layout. Python has checked their lengths, and that the indices have one type.
-SparseArrays arrays_of(int layout, const Axes& shape, const Array& rows, const Array& cols, const Array& values) {
-  const auto memory = [&](const Array& vector) {
-    if (vector.device.kind != values.device.kind || vector.device.index != values.device.index) {
-      fail(Status::device, vector.name, " and the values are on different devices");
-    }
-    const Dense row = vector.matrix();
-    return spmul::Array{row.data, row.bytes};
-  };
-  return {.layout = static_cast<Layout>(layout),
-          .type = values.type,
-          .index_type = rows.type,
-          .device = values.device,
-          .rows = shape[0],
-          .cols = shape[1],
-          .entries = values.shape[0],
-          .row_indices = memory(rows),
-          .col_indices = memory(cols),
-          .values = memory(values)};
-}
-
 template <class Source>
 Sparse make(const Owner& owner, const Source& source) {
   const SparseOptions options = owner.options();
@@ -91,6 +70,13 @@ nb::tuple to_arrays(const Sparse& sparse, int layout, int value_type, bool prefe
   return nb::make_tuple(rows.object, cols.object, values.object);
 }
 
+nb::object get_values(const Sparse& sparse) {
+  const std::int64_t entries = sparse.matrix.entries();
+  const Array values = Array::input(sparse.owner.empty({&entries, 1}, sparse.type), "the result");
+  unlocked([&, stream = sparse.owner.stream()] { sparse.matrix.get_values(values.matrix(), stream); });
+  return values.object;
+}
+
 nb::object to_dense(const Sparse& sparse) {
   const SparseMatrix& matrix = sparse.matrix;
   const Array dense = Array::input(sparse.owner.empty(sparse.shape, sparse.type), "the result");
@@ -98,7 +84,53 @@ nb::object to_dense(const Sparse& sparse) {
   return dense.object;
 }
 
+/// On a GPU, Python has checked that the values belong to the matrix's library.
+Sparse with_values(const Sparse& sparse, nb::handle object) {
+  const Array values = Array::input(object, "the values");
+  Stream stream = values.stream();
+  return {.owner = Owner(values),
+          .matrix = unlocked([&] { return sparse.matrix.with_values(values.matrix(), stream); }),
+          .lent = values.object};
+}
+
+/// alpha * a + beta * b, where b may be None.
+Sparse add_matrices(const Sparse& a, nb::handle alpha, const Sparse* b, nb::handle beta, int type) {
+  const AddOptions options{to_scalar(alpha), to_scalar(beta), static_cast<Type>(type), a.owner.stream()};
+  if (b != nullptr) a.owner.wait_for(b->owner);
+  return {a.owner,
+          unlocked([&] { return b != nullptr ? add(a.matrix, b->matrix, options) : scale(a.matrix, options); })};
+}
+
 }  // namespace
+
+SparseArrays arrays_of(int layout, const Axes& shape, const Array& rows, const Array& cols, const Array& values) {
+  const auto memory = [&](const Array& vector) {
+    if (vector.device.kind != values.device.kind || vector.device.index != values.device.index) {
+      fail(Status::device, vector.name, " and the values are on different devices");
+    }
+    const Dense row = vector.matrix();
+    return spmul::Array{row.data, row.bytes};
+  };
+  return {.layout = static_cast<Layout>(layout),
+          .type = values.type,
+          .index_type = rows.type,
+          .device = values.device,
+          .rows = shape[0],
+          .cols = shape[1],
+          .entries = values.shape[0],
+          .row_indices = memory(rows),
+          .col_indices = memory(cols),
+          .values = memory(values)};
+}
+
+Scalar to_scalar(nb::handle number) {
+  if (PyComplex_Check(number.ptr()) != 0) {
+    return std::complex(PyComplex_RealAsDouble(number.ptr()), PyComplex_ImagAsDouble(number.ptr()));
+  }
+  if (PyFloat_Check(number.ptr()) != 0) return nb::cast<double>(number);
+  std::int64_t integer = 0;
+  return nb::try_cast(number, integer) ? Scalar(integer) : Scalar(nb::cast<std::uint64_t>(number));
+}
 
 SparseOptions Owner::options() const {
   return {stream(), {lend_block, take_block_back, const_cast<Library*>(library)}};
@@ -126,8 +158,13 @@ void bind_sparse(nb::module_& module) {
       .def_prop_ro("is_by_rows", [](const Sparse& sparse) { return sparse.matrix.layout() == Layout::csr; })
       .def("view",
            [](const Sparse& sparse, int operation) {
-             return Sparse{sparse.owner, sparse.matrix.view(static_cast<Operation>(operation))};
+             return Sparse{.owner = sparse.owner,
+                           .matrix = sparse.matrix.view(static_cast<Operation>(operation)),
+                           .lent = sparse.lent};
            })
+      .def("values", get_values)
+      .def("with_values", with_values)
+      .def("add", add_matrices, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("to_arrays", to_arrays)
       .def("to_dense", to_dense);
 }

@@ -27,6 +27,13 @@ struct Sparse {
   SparseMatrix matrix;
   Type type = matrix.type();
   Axes shape = Axes(std::array{matrix.rows(), matrix.cols()}.data(), 2);
+  nb::object lent{};  ///< The array whose values it reads, if they are not its own.
 };
+
+/// The three contiguous vectors of a layout. Python has checked their lengths, and that the indices have one type.
+SparseArrays arrays_of(int layout, const Axes& shape, const Array& rows, const Array& cols, const Array& values);
+
+/// Python has made it a complex number, a float, or an integer that fits 64 bits.
+Scalar to_scalar(nb::handle number);
 
 }  // namespace spmul::python

@@ -29,15 +29,7 @@ struct Argument {
   }
 };
 
-/// Python has made it a complex number, a float, or an integer that fits 64 bits.
-Scalar to_scalar(nb::handle number) {
-  if (PyComplex_Check(number.ptr()) != 0) {
-    return std::complex(PyComplex_RealAsDouble(number.ptr()), PyComplex_ImagAsDouble(number.ptr()));
-  }
-  if (PyFloat_Check(number.ptr()) != 0) return nb::cast<double>(number);
-  std::int64_t integer = 0;
-  return nb::try_cast(number, integer) ? Scalar(integer) : Scalar(nb::cast<std::uint64_t>(number));
-}
+bool is_inexact(Type type) { return type > Type::uint64; }
 
 /// It runs on the stream of its first sparse factor, whose library also gives the scratch.
 class SparseProduct {
@@ -55,20 +47,43 @@ class SparseProduct {
     options_.stream = owner_.stream();
   }
 
-  void set_options(nb::handle alpha, nb::handle beta, nb::handle c, std::size_t scratch_bytes, int sum_type) {
-    options_.alpha = to_scalar(alpha);
-    options_.beta = to_scalar(beta);
-    options_.scratch_bytes = scratch_bytes;
-    options_.compute_type = static_cast<Type>(sum_type);
-    if (c.is_none()) return;
-    c_.emplace(c, "c");
+  /// The tuple is spmul._general.request.NativeOptions.
+  void set_options(const nb::tuple& given) {
+    options_.alpha = to_scalar(given[0]);
+    options_.beta = to_scalar(given[1]);
+    options_.scratch_bytes = nb::cast<std::size_t>(given[3]);
+    options_.compute_type = static_cast<Type>(nb::cast<int>(given[4]));
+    options_.semiring = static_cast<Semiring>(nb::cast<int>(given[5]));
+    if (!given[6].is_none()) options_.mask = nb::cast<const Sparse&>(given[6]).matrix;
+    options_.one_off = nb::cast<bool>(given[7]);
+    if (given[2].is_none()) return;
+    c_.emplace(given[2], "c");
     if (c_->sparse == nullptr) c_->dense.broadcast_to(shape_);
     options_.c = c_->operand(is_column());
   }
 
-  /// For a product with a dense factor.
-  [[nodiscard]] Array new_result() const {
-    return (a_.sparse != nullptr ? b_ : a_).dense.empty_beside(shape_, promote_types(a_.type(), b_.type()), "out");
+  /// For a product with a dense factor. With a tensor, an integer leaves the other's floating type alone, as in
+  /// PyTorch. None leaves the rarer cases of that to Python.
+  nb::object multiply_plainly(nb::handle out) {
+    const Array& dense = (a_.sparse != nullptr ? b_ : a_).dense;
+    const Type left = a_.type(), right = b_.type();
+    Type type = left;
+    if (left != right) {
+      type = promote_types(left, right);
+      if (!dense.library->is_plain_numpy && is_inexact(left) != is_inexact(right)) {
+        if (dense.library->exchange == nullptr || !out.is_none()) return nb::none();
+        type = options_.compute_type = is_inexact(left) ? left : right;
+      }
+    }
+    return write_to(out.is_none() ? dense.empty_beside(shape_, type, "out") : Array::output(out, "out"));
+  }
+
+  /// Writes the product's elements at the entries of `pattern`.
+  void sample(const Sparse& pattern, const Array& values) {
+    owner_ = pattern.owner;
+    Stream stream = owner_.stream();
+    run(Owner(values),
+        [&](const Operand& a, const Operand& b) { sddmm(pattern.matrix, a, b, values.matrix(), stream); });
   }
 
   nb::object write_to(const Array& out) const {
@@ -116,14 +131,12 @@ class SparseProduct {
 nb::object multiply_plainly(nb::handle a, nb::handle b, nb::handle out) {
   const nb::handle dense = nb::isinstance<Sparse>(a) ? b : a;
   if (nb::isinstance<Sparse>(dense) || Library::of(dense) == nullptr) return nb::none();
-  const SparseProduct product(a, b);
-  return product.write_to(out.is_none() ? product.new_result() : Array::output(out, "out"));
+  return SparseProduct(a, b).multiply_plainly(out);
 }
 
-void multiply_into(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta, nb::handle c,
-                   std::size_t scratch_bytes, int sum_type, nb::handle out) {
+void multiply_into(nb::handle a, nb::handle b, const nb::tuple& options, nb::handle out) {
   SparseProduct product(a, b);
-  product.set_options(alpha, beta, c, scratch_bytes, sum_type);
+  product.set_options(options);
   try {
     product.write_to(Array::output(out, "out"));
   } catch (const Error& error) {
@@ -133,15 +146,45 @@ void multiply_into(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta
   }
 }
 
-Sparse multiply_into_sparse(nb::handle a, nb::handle b, nb::handle alpha, nb::handle beta, nb::handle c,
-                            std::size_t scratch_bytes, int sum_type, int type) {
+Sparse multiply_into_sparse(nb::handle a, nb::handle b, const nb::tuple& options, int type) {
   SparseProduct product(a, b);
-  product.set_options(alpha, beta, c, scratch_bytes, sum_type);
+  product.set_options(options);
   return product.to_sparse(static_cast<Type>(type));
 }
 
 nb::str explain_into(nb::handle a, nb::handle b, nb::handle out) {
   return nb::str(SparseProduct(a, b).explain_for(Array::output(out, "out")).c_str());
+}
+
+void sample_into(const Sparse& pattern, nb::handle a, nb::handle b, nb::handle values) {
+  SparseProduct(a, b).sample(pattern, Array::output(values, "the values"));
+}
+
+/// Another library's matrix times a vector or a matrix of its type, or that times the matrix. None leaves any other
+/// product to Python.
+nb::object multiply_foreign(int layout, nb::handle shape, nb::handle rows, nb::handle cols, nb::handle values,
+                            nb::handle factor, bool is_left) {
+  const Array row = Array::input(rows, "the row indices"), col = Array::input(cols, "the column indices");
+  const Array value = Array::input(values, "the values"), dense = Array::input(factor, is_left ? "b" : "a");
+  SparseArrays arrays = arrays_of(layout, Axes(shape), row, col, value);
+  if (!is_left) {
+    arrays.layout = layout == SPMUL_CSR ? Layout::csc : layout == SPMUL_CSC ? Layout::csr : Layout::coo;
+    std::swap(arrays.rows, arrays.cols);
+    std::swap(arrays.row_indices, arrays.col_indices);
+  }
+  const bool is_on_host = value.device.kind == SPMUL_CPU && dense.device.kind == SPMUL_CPU;
+  if (!is_on_host || dense.type != value.type || dense.ndim() < 1 || dense.ndim() > 2) return nb::none();
+  const int inner = is_left ? 0 : -1;
+  if (dense.shape[inner] != arrays.cols) return nb::none();
+  Axes result_shape = dense.shape;
+  result_shape[inner] = arrays.rows;
+  const Array out = dense.empty_beside(result_shape, dense.type, "out");
+  const auto by_columns = [&](const Array& array) {
+    return is_left && array.ndim() == 2 ? array.matrix() : array.matrix().transposed();
+  };
+  const Dense b = by_columns(dense), d = by_columns(out);
+  unlocked([&] { multiply_arrays(arrays, b, d); });
+  return out.object;
 }
 
 /// For an output that Python fills.
@@ -155,8 +198,10 @@ void check_output(nb::handle object) {
 void bind_sparse_products(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("multiply_plainly", multiply_plainly, any, any, any);
-  module.def("multiply_into", multiply_into, any, any, any, any, any, nb::arg(), nb::arg(), any);
-  module.def("multiply_into_sparse", multiply_into_sparse, any, any, any, any, any, nb::arg(), nb::arg(), nb::arg());
+  module.def("multiply_into", multiply_into, any, any, nb::arg(), any);
+  module.def("multiply_into_sparse", multiply_into_sparse, any, any, nb::arg(), nb::arg());
+  module.def("sample_into", sample_into);
+  module.def("multiply_foreign", multiply_foreign);
   module.def("explain_into", explain_into, any, any, any);
   module.def("check_output", check_output);
   module.def("promote_types",

@@ -44,6 +44,9 @@ def matmul(
     fast: bool = False,
     kernel: str | None = None,
     scratch_bytes: int | None = None,
+    semiring: str = "plus_times",
+    mask: Any = None,
+    one_off: bool = False,
 ) -> Any:
     """activation(alpha * (a @ b) + beta * c + bias), with a sparse operand on either side.
 
@@ -51,15 +54,21 @@ def matmul(
     value to each column, and [m, 1] to each row. `alpha` and `beta` are numbers, or vectors with a value for each row
     of the result. `c` may be `out`, and is not read where beta is 0. The other options are those of `linear`.
 
-    With a `SparseMatrix`, types promote as in NumPy and a wider result widens the sums. `alpha` and `beta` are
-    numbers, and `c` defaults to `out`. The result is sparse if `a`, `b` and `c` all are; a sparse `out` has its
-    contents replaced. Sparse x sparse works in slices whose scratch stays within `scratch_bytes` (by default 256 MiB).
+    With a `SparseMatrix`, types promote as in the result's library, and a wider result widens the sums. `alpha` and
+    `beta` are numbers, and `c` defaults to `out`. The result is sparse if `a`, `b` and `c` all are; a sparse `out`
+    has its contents replaced. `semiring` may also be "min_plus", "max_plus", "min_times" or "max_times".
+
+    Sparse x sparse is computed only at the stored entries of `mask`, if there is one. It works in slices whose scratch
+    stays within `scratch_bytes` (by default 256 MiB). Its factors keep the result's pattern for a repeat, unless the
+    product is `one_off`.
     """
     if isinstance(a, Sparse24) or isinstance(b, Sparse24):
         if alpha is None or beta is None:  # The extension would take an absent factor for 1.
             raise DTypeError(f"{'alpha' if alpha is None else 'beta'} is None; expected a real number or an array")
         if scratch_bytes is not None:
             raise ArgumentError("scratch_bytes is for two general sparse factors; a 2:4 product needs no scratch")
+        if semiring != "plus_times" or mask is not None or one_off:
+            raise ArgumentError("semiring, mask and one_off are for a SparseMatrix, but a factor is a Sparse24")
         weight, dense = _split(a, b)
         if not (is_observed() and any(map(is_tensor, (dense, alpha, beta, c, bias, out)))):
             options = settings(activation, out_dtype, plan, fast, kernel)
@@ -87,7 +96,7 @@ def matmul(
         )
     if plan is not None or kernel is not None:
         raise ArgumentError("plan and kernel choose among the 2:4 kernels, but neither a nor b is a Sparse24")
-    return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes)
+    return multiply(a, b, alpha, beta, c, bias, activation, out_dtype, out, scratch_bytes, semiring, mask, one_off)
 
 
 SparseOperand._matmul = matmul

@@ -21,6 +21,7 @@ ROWS = {"cuda": (1 << 14, 1 << 20), "cpu": (1 << 13, 1 << 16)}
 
 _ROW_LENGTH = 12
 _COLUMNS = 64
+_FEATURES = (32, 128)
 _CALLS_IN_A_GRAPH = 8
 _MOST_PRODUCTS = 4e8  # keeps the rivals' sparse x sparse within memory
 
@@ -74,6 +75,8 @@ class _Product:
         self.ours = spmul.as_sparse(self.peer)
 
     def way(self, matrix: Any, dense: Any = None) -> Callable[[], Any]:
+        if self.is_square and isinstance(matrix, spmul.SparseMatrix):  # The rivals find the pattern each time too.
+            return partial(spmul.matmul, matrix, matrix, one_off=True)
         return partial(operator.matmul, matrix, matrix if self.is_square else self.dense if dense is None else dense)
 
     def check(self) -> None:
@@ -126,6 +129,42 @@ def _from_a_new_matrix(make: Callable[[Type], _Product], element: Type) -> dict[
     return product.race(ways | product.rivals(), counts_host=True)
 
 
+def _repeated(make: Callable[[Type], _Product], element: Type) -> dict[str, float]:
+    product = make(element)
+    again, first = partial(operator.matmul, product.ours, product.ours), product.way(product.ours)
+    if not torch.equal(first().values, [again(), again()][1].values):
+        raise spmul.InternalError("a repeated product differs from a first")
+    return product.race({OURS: again, "a first product": first})
+
+
+def _sddmm_ways(product: _Product, x: torch.Tensor, y: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    return {
+        OURS: lambda: spmul.sddmm(product.ours, x, y.T).values,
+        "PyTorch": lambda: torch.sparse.sampled_addmm(product.peer, x, y.T, beta=0).values(),
+    }
+
+
+def _edge_ways(product: _Product, x: torch.Tensor, dy: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    """Forward and backward, with gradients for the dense factor and for each entry."""
+    peer, values = product.ours.to_torch().requires_grad_(), product.ours.values.requires_grad_()
+    x.requires_grad_()
+    return {
+        OURS: lambda: torch.autograd.grad(product.ours.with_values(values) @ x, (values, x), dy)[0],
+        "PyTorch": lambda: torch.autograd.grad(torch.sparse.mm(peer, x), (peer, x), dy)[0].values(),
+    }
+
+
+@torch.enable_grad()
+def _on_edges(
+    ways_of: Callable[..., dict[str, Callable[[], Any]]], make: Callable[[Type], _Product], element: Type
+) -> dict[str, float]:
+    product = make(element)
+    ways = ways_of(product, product.dense.clone(), product.dense.flip(0))
+    if not torch.allclose(ways[OURS](), ways["PyTorch"]()):
+        raise spmul.InternalError("the values on the edges are wrong")
+    return product.race(ways, counts_host=True)
+
+
 def _cases(
     options: Options,
     measure: Callable[..., dict[str, float]],
@@ -151,6 +190,18 @@ def spmm(options: Options) -> Iterator[Case]:
 
 def spgemm(options: Options) -> Iterator[Case]:
     return _cases(options, _against_rivals, [None])
+
+
+def repeat(options: Options) -> Iterator[Case]:
+    return _cases(options, _repeated, [None])
+
+
+def sddmm(options: Options) -> Iterator[Case]:
+    return _cases(options, partial(_on_edges, _sddmm_ways), [(count,) for count in options.tokens or _FEATURES])
+
+
+def edges(options: Options) -> Iterator[Case]:
+    return _cases(options, partial(_on_edges, _edge_ways), [(count,) for count in options.tokens or _FEATURES])
 
 
 def integers(options: Options) -> Iterator[Case]:

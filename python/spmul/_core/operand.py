@@ -34,6 +34,9 @@ class SparseOperand:
     # matmul knows every kind of operand, so it is defined after them, and puts itself here.
     _matmul: ClassVar[Callable[..., Any]]
 
+    # The names of PyTorch's functions that mean `matmul`.
+    _products: ClassVar[tuple[str, ...]] = ("matmul", "__matmul__", "__rmatmul__")
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         """NumPy would otherwise wrap the object in an array of no axes, and compute with that."""
         if sys._getframe(1).f_code.co_name == "_matmul_dispatch":  # SciPy's `@` needs that to try __rmatmul__.
@@ -50,6 +53,6 @@ class SparseOperand:
     def __torch_function__(cls: Any, /, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Without this, `tensor @ sparse` reaches __rmatmul__ through a C++ exception, which takes 15 us."""
         name = getattr(function, "__name__", "")
-        if kwargs or name not in ("matmul", "__matmul__", "__rmatmul__"):
+        if kwargs or name not in cls._products or len(args) != 2:
             return NotImplemented
         return SparseOperand._matmul(*(args[::-1] if name == "__rmatmul__" else args))

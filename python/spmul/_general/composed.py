@@ -5,14 +5,18 @@ Each is a plain product, followed by operations of the result's own array librar
 
 from typing import Any
 
+import numpy as np
+
 from spmul import _native
 from spmul._core.activation import activate
-from spmul._core.arrays import Array, Gpu, Library, Type, device_name, find_library, library_of, move
+from spmul._core.arrays import Array, Gpu, Library, Type, device_name, find_library, library_named, library_of, move
 from spmul._core.arrays.overlap import is_same_view, overlap
-from spmul._core.errors import ArgumentError, DeviceError
+from spmul._core.errors import ArgumentError, DeviceError, GradientError
 from spmul._core.modules import load
+from spmul._general.algebra import pattern_of
 from spmul._general.batches import multiply_batches
-from spmul._general.promotion import Kind, at_least_as_wide, kind_of, widened
+from spmul._general.matrix import SparseMatrix, torch_operators
+from spmul._general.promotion import Kind, at_least_as_wide, kind_of, promote, widened
 from spmul._general.request import Request, is_sparse, native
 
 # PyTorch cannot add most unsigned types. Sums and products that wrap have the same bits in the signed ones.
@@ -41,23 +45,41 @@ def _number_in(number: complex, element: Type) -> complex:
     return bool(number) if element is Type.bool else float(number)
 
 
+def tracked_sparse_product(request: Request, element: Type) -> SparseMatrix:
+    """a @ b for two sparse factors, whose values PyTorch follows. The patterns alone give the result's."""
+    if request.semiring:
+        raise GradientError("a minimum or maximum of two sparse factors has no derivative or trace; detach them")
+    a, b, library = pattern_of(request.a), pattern_of(request.b), library_named("torch")
+    patterns = promote(a._type, b._type)
+    options = request.product_options(patterns)
+    product = library.constant(lambda: _native.multiply_into_sparse(a._sparse, b._sparse, options, patterns))
+    result = SparseMatrix._wrap(product, request.sparse_layout)
+    return result._with(torch_operators().sample(result, request.a, request.b, library.dtype(element)))
+
+
 def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Array:
     a, b = request.a, request.b
     if is_sparse(a) and is_sparse(b):
-        scratch_bytes = request.scratch_bytes
-        return library.constant(lambda: multiply_batches(native(a), native(b), element, library, gpu, scratch_bytes))
+        if a._is_tracked or b._is_tracked:
+            return tracked_sparse_product(request, element).to_dense()
+        left, right, options = a._sparse, b._sparse, request.product_options(element)
+        return library.constant(lambda: multiply_batches(left, right, options, library, gpu))
     if not request.is_tracked:
-        return multiply_batches(native(a), native(b), element, library, gpu)
-    load("spmul._general.operators")
-    from spmul._general import operators
-
+        return multiply_batches(native(a), native(b), request.product_options(element), library, gpu)
     matrix, dense = (a, b) if is_sparse(a) else (b, a)
-    return operators.multiply(matrix, library.cast(dense, element), is_left=is_sparse(a))
+    if not request.semiring:
+        return torch_operators().multiply(matrix, library.cast(dense, element), is_left=is_sparse(a))
+    load("spmul._general.extrema")
+    from spmul._general import extrema
+
+    return extrema.multiply(matrix, library.cast(dense, widened(element)), request.semiring, is_left=is_sparse(a))
 
 
 def evaluate(request: Request, result_type: Type, library: Library, gpu: Gpu) -> Array:
     """The result, not yet converted to `result_type`, and in any order in memory."""
-    element = widened(at_least_as_wide(request.type, result_type))
+    element = at_least_as_wide(request.type, result_type)
+    if request.alpha != 1 or request.c is not None or request.has_epilogue or element is not result_type:
+        element = widened(element)  # So that it is rounded only once.
     arithmetic = _SIGNED.get(element, element)
 
     def viewed(array: Array, wanted: Type) -> Array:
@@ -72,7 +94,11 @@ def evaluate(request: Request, result_type: Type, library: Library, gpu: Gpu) ->
     def scaled(array: Array, factor: complex) -> Array:
         return array if factor == 1 else array * _number_in(factor, arithmetic)
 
-    z = library.cast(_product(request, request.sum_type or element, library, gpu), element)
+    is_logical = request.sum_type(result_type) is Type.bool
+    z = library.cast(_product(request, Type.bool if is_logical else element, library, gpu), element)
+    if request.semiring and kind_of(result_type) == Kind.integer and element is not result_type:
+        bounds = np.iinfo(result_type.numpy)
+        z = z.clip(max(bounds.min, np.iinfo(element.numpy).min), min(bounds.max, np.iinfo(element.numpy).max))
     z = scaled(viewed(z, arithmetic), request.alpha)
     if request.c is not None:
         z = z + scaled(beside(request.c, "c"), request.beta)

@@ -1,4 +1,4 @@
-"""The types of a general product, which follow NumPy."""
+"""The types of a general product, which follow NumPy, or PyTorch for a result of its own."""
 
 import numbers
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spmul import _native
-from spmul._core.arrays import Type, find_library, type_of
+from spmul._core.arrays import Library, Type, find_library, type_of
 from spmul._core.errors import DTypeError, require_double
 from spmul._core.modules import imported
 from spmul._core.tracing import is_tensor
@@ -46,14 +46,19 @@ def widened(element: Type) -> Type:
     return Type.float32 if element in (Type.float16, Type.bfloat16) else element
 
 
-def promote(a: Type, b: Type) -> Type:
+def promote(a: Type, b: Type, library: Library | None = None) -> Type:
+    """In PyTorch an integer leaves a floating type alone. Otherwise it agrees with NumPy."""
+    if library is not None and library.name == "torch" and (kind_of(a) < Kind.real) != (kind_of(b) < Kind.real):
+        return a if kind_of(a) > kind_of(b) else b
     return _PROMOTED[a, b]
 
 
-def promote_with_number(element: Type, number: complex) -> Type:
+def promote_with_number(element: Type, number: complex, library: Library | None = None) -> Type:
     """A number counts only by its kind. The integers 0 and 1, being the defaults, leave even bool alone."""
     if isinstance(number, int):
         return _WITH_SCALAR[element, Type.bool if number in (0, 1) else Type.int64]
+    if library is not None and library.name == "torch" and kind_of(element) < Kind.real:
+        element = type_of(imported("torch").get_default_dtype())
     return _WITH_SCALAR[element, Type.float64 if isinstance(number, float) else Type.complex128]
 
 

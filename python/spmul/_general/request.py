@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from spmul._core.activation import Activation, as_activation
-from spmul._core.arrays import Array, Type, find_library, library_of
-from spmul._core.errors import ArgumentError, DTypeError, GradientError
-from spmul._core.tracing import is_legacy_batch, is_observed, is_tensor, needs_gradient
+from spmul._core.arrays import Array, Library, Type, find_library, library_of
+from spmul._core.errors import ArgumentError, DTypeError, choose
+from spmul._general.batches import SEMIRINGS, NativeOptions
 from spmul._general.foreign import is_foreign
-from spmul._general.matrix import SparseMatrix, as_sparse
-from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
+from spmul._general.matrix import SparseMatrix, is_tracked
+from spmul._general.promotion import (
+    Kind,
+    at_least_as_wide,
+    general_type,
+    kind_of,
+    number_of,
+    promote,
+    promote_with_number,
+)
+from spmul._general.sources import as_sparse
 
 
 def is_sparse(operand: object) -> bool:
@@ -25,20 +34,17 @@ def element_type(operand: Any, name: str) -> Type:
     return operand._type if isinstance(operand, SparseMatrix) else general_type(operand.dtype, f"the type of {name}")
 
 
-def _operand(given: Any, name: str) -> Any:
-    if is_sparse(given) or is_foreign(given):
-        matrix = as_sparse(given)
-        if needs_gradient(matrix._entries):
-            raise GradientError(
-                f"{name} comes from a sparse tensor that requires a gradient, which a product cannot give it; "
-                "detach the tensor or use torch.no_grad()"
-            )
-        return matrix
+def as_operand(given: Any, name: str) -> Any:
+    """A SparseMatrix or an array."""
+    if is_sparse(given):
+        return given
+    if is_foreign(given):
+        return as_sparse(given)
     library_of(given, name)
     return given
 
 
-def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """NumPy's, where one factor is a matrix."""
     if not a or not b:
         raise ArgumentError(f"a is {list(a)} and b is {list(b)}; expected at least one dimension in each")
@@ -69,20 +75,26 @@ class Request:
     bias: Any = None
     activation: Any = None
     scratch_bytes: Any = None
+    semiring: Any = "plus_times"
+    mask: Any = None
+    one_off: bool = False
     names_type: bool = False  # Whether the call has `out` or `out_dtype`.
 
     def __post_init__(self) -> None:
         if not any(is_sparse(each) or is_foreign(each) for each in (self.a, self.b)):
             kinds = f"a is a {type(self.a).__name__} and b is a {type(self.b).__name__}"
             raise DTypeError(f"{kinds}; expected one of them to be sparse")
-        self.a, self.b = _operand(self.a, "a"), _operand(self.b, "b")
-        self.shape = _result_shape(tuple(self.a.shape), tuple(self.b.shape))
+        self.a, self.b = as_operand(self.a, "a"), as_operand(self.b, "b")
+        self.shape = result_shape(tuple(self.a.shape), tuple(self.b.shape))
         self.alpha, self.beta = number_of(self.alpha, "alpha"), number_of(self.beta, "beta")
-        factors = promote(element_type(self.a, "a"), element_type(self.b, "b"))
-        self.type = promote_with_number(factors, self.alpha)
-        # Sums are as wide as the result. But bool factors count only if the caller names a type, as in NumPy.
-        self.sum_type = Type.bool if factors is Type.bool and not self.names_type else None
         self._check_c()
+        library = self.library
+        self.factors = promote(element_type(self.a, "a"), element_type(self.b, "b"), library)
+        self.type = promote_with_number(self.factors, self.alpha, library)
+        if self.c is not None:
+            self.type = promote(self.type, promote_with_number(element_type(self.c, "c"), self.beta, library), library)
+        self._check_semiring()
+        self._check_mask()
         self._check_bias()
         self._check_activation()
         budget = self.scratch_bytes
@@ -96,19 +108,36 @@ class Request:
             return
         if self.c is None:
             raise ArgumentError(f"beta is {self.beta}, but there is no c or out to scale")
-        self.c = _operand(self.c, "c")
-        if is_sparse(self.c) and self.c.shape != self.shape:
-            raise ArgumentError(f"c is {list(self.c.shape)}; expected {list(self.shape)}")
+        self.c = as_operand(self.c, "c")
+        if is_sparse(self.c) and (self.c.shape != self.shape or self.c.ndim != 2):
+            raise ArgumentError(f"c is {list(self.c.shape)}; expected {list(self.shape)}, and a matrix if sparse")
         _require_broadcast(self.c, "c", self.shape)
-        self.type = promote(self.type, promote_with_number(element_type(self.c, "c"), self.beta))
+
+    def _check_semiring(self) -> None:
+        name, self.semiring = self.semiring, choose("semiring", self.semiring, SEMIRINGS)
+        if self.semiring and (self.alpha != 1 or self.beta != 0):
+            raise ArgumentError(f"alpha and beta cannot scale a {name} product; expected 1 and 0")
+        if self.semiring and kind_of(self.type) == Kind.complex:
+            raise DTypeError(f"the product has type {self.type}; expected real numbers for {name!r}")
+
+    def _check_mask(self) -> None:
+        if self.mask is None:
+            return
+        if not (is_sparse(self.a) and is_sparse(self.b)):
+            raise ArgumentError("mask needs two sparse factors; for two dense ones, call sddmm")
+        self.mask = as_operand(self.mask, "mask")
+        if not is_sparse(self.mask):
+            raise DTypeError(f"mask is a {type(self.mask).__name__}; expected a sparse matrix, such as as_sparse gives")
+        if self.mask.shape != self.shape:
+            raise ArgumentError(f"mask is {list(self.mask.shape)}; expected {list(self.shape)}")
 
     def _check_bias(self) -> None:
         if find_library(self.bias) is not None:
             _require_broadcast(self.bias, "bias", self.shape)
-            self.type = promote(self.type, element_type(self.bias, "bias"))
+            self.type = promote(self.type, element_type(self.bias, "bias"), self.library)
         elif self.bias is not None:
             self.bias = number_of(self.bias, "bias")
-            self.type = promote_with_number(self.type, self.bias)
+            self.type = promote_with_number(self.type, self.bias, self.library)
 
     def _check_activation(self) -> None:
         if self.activation is None:
@@ -117,7 +146,7 @@ class Request:
         if kind_of(self.type) == Kind.complex:
             raise DTypeError(f"the product has type {self.type}; expected real numbers for {self.activation.name!r}")
         if self.activation != Activation("relu"):
-            self.type = promote_with_number(self.type, 1.0)
+            self.type = promote_with_number(self.type, 1.0, self.library)
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -126,25 +155,37 @@ class Request:
         return {name: each for name, each in operands.items() if find_library(each) is not None}
 
     @property
+    def library(self) -> Library:
+        """That of the result, whose rules for types hold."""
+        if arrays := list(self.arrays.values()):
+            return library_of(arrays[0])
+        sparse = [each for each in (self.a, self.b, self.c) if is_sparse(each)]
+        first: SparseMatrix = [*(each for each in sparse if each._is_tracked), *sparse][0]
+        return first._library
+
+    @property
     def is_tracked(self) -> bool:
-        """Whether PyTorch differentiates or traces a dense operand, and so must see each step."""
-        tensors = [each for each in (self.a, self.b, self.c, self.bias) if is_tensor(each)]
-        return len(tensors) > 0 and (
-            is_observed() or any(needs_gradient(each) or is_legacy_batch(each) for each in tensors)
-        )
+        return any(is_tracked(each) for each in (self.a, self.b, self.c, self.bias))
+
+    @property
+    def sparse_layout(self) -> str:
+        return "csc" if self.a.layout == "csc" else "csr"
 
     @property
     def has_epilogue(self) -> bool:
         return self.bias is not None or self.activation is not None
 
-    @property
-    def native_arguments(self) -> tuple[Any, Any, complex, complex, Any, int, int]:
-        return (
-            native(self.a),
-            native(self.b),
-            self.alpha,
-            self.beta,
-            native(self.c),
-            self.scratch_bytes,
-            self.sum_type or 0,
-        )
+    def sum_type(self, result: Type) -> Type:
+        """Sums are as wide as the result. But bool factors count only if the caller names a type, as in NumPy."""
+        if self.factors is Type.bool and not self.names_type:
+            return Type.bool
+        return at_least_as_wide(self.factors, result)
+
+    def product_options(self, sum_type: Type) -> NativeOptions:
+        """For a @ b alone."""
+        mask = None if self.mask is None else self.mask._entries.views[self.mask._pattern]
+        return NativeOptions(1, 0, None, self.scratch_bytes, sum_type, self.semiring, mask, bool(self.one_off))
+
+    def native_arguments(self, result: Type) -> tuple[Any, Any, NativeOptions]:
+        options = self.product_options(self.sum_type(result))
+        return native(self.a), native(self.b), options._replace(alpha=self.alpha, beta=self.beta, c=native(self.c))

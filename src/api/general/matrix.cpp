@@ -32,15 +32,24 @@ Storage::Storage(const Engine& engine, OwnedCsr matrix)
 }
 
 Storage::Storage(const Engine& engine, std::shared_ptr<Pattern> pattern, bool side, Type type, Buffer values)
-    : Storage(engine.context.queue.stream, std::move(pattern), side, type, values.data()) {
+    : pattern_(std::move(pattern)),
+      side_(side),
+      stored_(pattern_->side(engine.context.queue.stream, side).with_values(type, values.data())),
+      values_(std::move(values)),
+      pending_(engine.backend.track_work()) {
   engine.backend.wait(engine.context.queue);
-  values_ = std::move(values);
   values_.forget_stream();
-  pending_ = engine.backend.track_work();
 }
 
-Storage::Storage(Stream stream, std::shared_ptr<Pattern> pattern, bool side, Type type, const void* values)
-    : pattern_(std::move(pattern)), side_(side), stored_(pattern_->side(stream, side).with_values(type, values)) {}
+Storage::Storage(Stream stream, const Storage& model, bool transposed, Type type, const void* values)
+    : pattern_(model.pattern_),
+      side_(model.side(transposed)),
+      stored_(pattern_->side(stream, side_).with_values(type, values)),
+      known_products_(model.known_products_) {}
+
+std::size_t Storage::bytes() const {
+  return pattern_->bytes() + values_.bytes() + forms_.bytes() + known_products_->bytes();
+}
 
 Buffer Storage::derive_values(const Engine& engine, bool transposed, Type type, bool conjugated) {
   Temporary converted;
@@ -88,7 +97,7 @@ void Storage::note_use(Stream stream) {
 
 }  // namespace spmul::api
 
-void spmul_sparse::write(const View& dense, Stream stream) const {
+void spmul_sparse::write(const View& dense, Stream stream, Factor background) const {
   if (dense.is_empty()) return;
   const api::UseScope use(storage.get(), stream);
   const api::Engine engine = storage->engine(stream);
@@ -99,5 +108,5 @@ void spmul_sparse::write(const View& dense, Stream stream) const {
     matrix = matrix.with_values(dense.type, converted.data());
     engine.cast(storage->stored().value_view(), matrix.value_view(), conjugated && is_complex(type()));
   }
-  engine.backend.to_dense(engine.context, matrix, transposed ? dense.transposed() : dense);
+  engine.backend.to_dense(engine.context, matrix, transposed ? dense.transposed() : dense, background);
 }

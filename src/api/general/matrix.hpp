@@ -1,7 +1,7 @@
 // What an spmul_sparse is.
 #pragma once
 
-#include "api/general/pattern.hpp"
+#include "api/general/known_products.hpp"
 
 namespace spmul::api {
 
@@ -18,8 +18,8 @@ class Storage {
   Storage(const Engine& engine, general::OwnedCsr matrix);
   /// Owns values for one side of a pattern, and waits for the work that fills them.
   Storage(const Engine& engine, std::shared_ptr<Pattern> pattern, bool side, Type type, general::Buffer values);
-  /// Reads the caller's values, for one side of a pattern.
-  Storage(Stream stream, std::shared_ptr<Pattern> pattern, bool side, Type type, const void* values);
+  /// Reads the caller's values, for the pattern of `model` or of its transpose.
+  Storage(Stream stream, const Storage& model, bool transposed, Type type, const void* values);
 
   [[nodiscard]] const general::Csr& stored() const { return stored_; }
   [[nodiscard]] bool owns_values() const { return values_.data() != nullptr; }
@@ -28,7 +28,8 @@ class Storage {
   [[nodiscard]] bool side(bool transposed) const { return side_ != transposed; }
   [[nodiscard]] Device device() const { return pattern_->device(); }
   [[nodiscard]] Engine engine(Stream stream) const { return pattern_->engine(stream); }
-  [[nodiscard]] std::size_t bytes() const { return pattern_->bytes() + values_.bytes() + forms_.bytes(); }
+  [[nodiscard]] KnownProducts& known_products() const { return *known_products_; }
+  [[nodiscard]] std::size_t bytes() const;
 
   HeldCsr form(Stream stream, bool transposed, Type type, bool conjugated);
   const general::Analysis* analysis(Stream stream, bool transposed) {
@@ -48,6 +49,7 @@ class Storage {
   general::Csr stored_;
   general::Buffer values_;
   Forms forms_;
+  std::shared_ptr<KnownProducts> known_products_ = std::make_shared<KnownProducts>();
   std::unique_ptr<general::PendingWork> pending_;  ///< Last, so that it waits before the memory goes.
 };
 
@@ -81,11 +83,16 @@ struct spmul_sparse {
             conjugated != ((operation & SPMUL_CONJUGATE) != 0)};
   }
 
+  /// This view by rows, with no values.
+  [[nodiscard]] spmul::general::Csr pattern_by_rows(spmul::Stream stream) const {
+    return storage->pattern()->side(stream, storage->side(transposed));
+  }
+
   /// This view by rows, with values of `value_type`.
   [[nodiscard]] spmul::api::HeldCsr by_rows(spmul::Stream stream, spmul::Type value_type) const {
     return storage->form(stream, transposed, value_type, conjugated && spmul::is_complex(type()));
   }
 
-  /// Writes it to a dense matrix of its shape, in a type of no lower a kind.
-  void write(const spmul::View& dense, spmul::Stream stream) const;
+  /// Writes it to a dense matrix of its shape, in a type of no lower a kind. `background` goes where it has no entry.
+  void write(const spmul::View& dense, spmul::Stream stream, spmul::general::Factor background = {}) const;
 };

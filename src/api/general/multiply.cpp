@@ -1,6 +1,7 @@
 // The C functions that multiply general sparse matrices, and their checks.
 #include "api/boundary.hpp"
 #include "api/general/checks.hpp"
+#include "api/general/import.hpp"
 #include "api/general/product.hpp"
 #include "core/log.hpp"
 
@@ -12,41 +13,6 @@ namespace {
 
 constexpr std::size_t default_scratch_bytes = 256 << 20;
 
-struct CheckedInput {
-  Input input;
-  DenseOperand memory;  ///< A sparse input has only a name and a device here.
-
-  [[nodiscard]] Shape shape() const { return {1, input.rows(), input.cols()}; }
-};
-
-CheckedInput check_matrix(const spmul_operand* given, const char* name) {
-  const auto [sparse, dense, operation] = required(given, name);
-  require((sparse == nullptr) != (dense == nullptr), name, " must set exactly one of sparse and dense");
-  check_operation(operation, name);
-  if (sparse != nullptr) return {{sparse->with(operation)}, {footprint_of(*sparse, name)}};
-  DenseOperand memory = require_general(check_input(dense, name));
-  if ((operation & SPMUL_TRANSPOSE) != 0) memory.view = memory.view.transposed();
-  return {{{}, memory.view, (operation & SPMUL_CONJUGATE) != 0 && is_complex(memory.view.type)}, memory};
-}
-
-struct CheckedScalar {
-  Factor factor;
-  Kind kind = Kind::boolean;  ///< 0 and 1 fit every type.
-};
-
-CheckedScalar check_scalar(const spmul_scalar& scalar, const char* name, Factor otherwise) {
-  if (scalar.value == nullptr) return {otherwise};
-  const Type type = check_general_type(scalar.type, name);
-  alignas(double) std::array<std::byte, sizeof(Complex<double>)> aligned{};
-  std::memcpy(aligned.data(), scalar.value, size_of(type));
-  const auto [real, imag] = load_wide<Complex<double>>(aligned.data(), type, 0);
-  Factor factor{0, real, imag};
-  if (factor.is_zero()) return {};
-  if (factor.is_one()) return {Factor::one()};
-  if (kind_of(type) == Kind::integer) factor.integer = load_wide<std::uint64_t>(aligned.data(), type, 0);
-  return {factor, kind_of(type)};
-}
-
 Type check_compute_type(spmul_type named, Type a, Type b) {
   if (named == 0) return promote(a, b);
   const Type type = check_general_type(named, "options.compute_type");
@@ -57,12 +23,37 @@ Type check_compute_type(spmul_type named, Type a, Type b) {
   return type;
 }
 
-/// The type in which to sum factors of `type` for a result of `result`, so that no sum wraps that the result could
-/// hold.
-Type at_least_as_wide(Type type, Type result) {
-  if (is_complex(result) && !is_complex(type)) result = result == Type::complex64 ? Type::fp32 : Type::fp64;
-  const Type wider = promote(type, result);
-  return kind_of(wider) <= kind_of(result) && is_same_kind_cast(wider, result) ? wider : type;
+spmul_general_options read_general_options(const spmul_general_options* options) {
+  return read_options(options, spmul_general_options{}, offsetof(spmul_general_options, semiring));
+}
+
+/// Completes a product whose types are those of plain arithmetic so far.
+void check_semiring(spmul_semiring semiring, bool has_dense_result, GeneralProduct& product) {
+  require(semiring >= SPMUL_PLUS_TIMES && semiring <= SPMUL_MAX_TIMES, "options.semiring is ", semiring,
+          "; expected one of spmul_semiring's values");
+  if (semiring == SPMUL_PLUS_TIMES) return;
+  require(product.alpha.is_one() && !product.c, "a minimum or maximum cannot be scaled; expected alpha 1 and beta 0");
+  require(has_dense_result || (product.a.is_sparse() && product.b.is_sparse()),
+          "a minimum or maximum with a dense factor needs a dense result, since a sparse one would drop its zeros");
+  const Type sums = product.compute_type, result = product.result_type;
+  if (is_complex(result)) fail(Status::type, "the result has type ", result, ", which has no minimum or maximum");
+  if (kind_of(result) == Kind::real)
+    product.compute_type = kind_of(sums) == Kind::real ? unrounded(sums) : Type::fp64;
+  else
+    product.compute_type = sums == Type::uint64 || result == Type::uint64 ? Type::uint64 : Type::int64;
+  product.scaling_type = product.compute_type;
+  product.algebra = Algebra::of(static_cast<Semiring>(semiring), result);
+  if (product.compute_type == Type::uint64) product.algebra.lowest = 0;
+}
+
+void check_mask(const spmul_sparse* mask, GeneralProduct& product) {
+  if (mask == nullptr) return;
+  require(product.a.is_sparse() && product.b.is_sparse(),
+          "a mask needs two sparse factors; sddmm takes two dense ones");
+  require_same_device(footprint_of(product.a.sparse, "a"), footprint_of(*mask, "the mask"));
+  const Shape shape{1, product.a.rows(), product.b.cols()};
+  require(shape_of(*mask) == shape, "the mask is ", shape_of(*mask), "; expected ", shape);
+  product.mask = *mask;
 }
 
 /// `out` is null for a sparse result.
@@ -70,15 +61,12 @@ GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* 
                              const spmul_general_options& options, const DenseOperand* out) {
   const CheckedInput a = check_matrix(given_a, "a"), b = check_matrix(given_b, "b");
   require(a.input.is_sparse() || b.input.is_sparse(), "a and b are both dense; expected at least one sparse factor");
-  require_same_device(a.memory, b.memory);
-  require(a.input.cols() == b.input.rows(), "a is ", a.shape(), " and b is ", b.shape(), "; expected b to have ",
-          a.input.cols(), " rows");
-  const Shape shape{1, a.input.rows(), b.input.cols()};
+  const Shape shape = check_factors(a, b);
   if (out != nullptr) {
     require_same_device(a.memory, *out);
     require(shape_of(out->view) == shape, "d is ", shape_of(out->view), "; expected ", shape);
-    require_disjoint(*out, a.memory);
-    require_disjoint(*out, b.memory);
+    require_disjoint(*out, a);
+    require_disjoint(*out, b);
   }
 
   GeneralProduct product{a.input, b.input};
@@ -95,7 +83,7 @@ GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* 
     const CheckedInput c = check_matrix(&options.c, "c");
     require_same_device(a.memory, c.memory);
     require(c.shape() == shape, "c is ", c.shape(), "; expected ", shape);
-    if (out != nullptr) require_same_or_disjoint(*out, c.memory);
+    if (out != nullptr && !c.input.is_sparse()) require_same_or_disjoint(*out, c.memory);
     product.c = c.input;
   } else {
     require(out != nullptr, "options.beta is not 0, but there is no c");
@@ -116,6 +104,10 @@ GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* 
     product.compute_type = at_least_as_wide(product.compute_type, product.result_type);
   }
   product.scaling_type = scaled(product.compute_type);
+  require(options.one_off == 0 || options.one_off == 1, "options.one_off is ", options.one_off, "; expected 0 or 1");
+  product.is_one_off = options.one_off == 1;
+  check_semiring(options.semiring, out != nullptr, product);
+  check_mask(options.mask, product);
   return product;
 }
 
@@ -134,7 +126,7 @@ spmul_status spmul_general_multiply(const spmul_operand* a, const spmul_operand*
                                     const spmul_general_options* options) {
   return guarded(__func__, [&] {
     const DenseOperand out = require_general(check_output(d, "d"));
-    const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), &out);
+    const GeneralProduct product = check_product(a, b, read_general_options(options), &out);
     log_product(product);
     multiply_into(product, out.view);
   });
@@ -144,7 +136,7 @@ spmul_status spmul_general_explain(const spmul_operand* a, const spmul_operand* 
                                    const spmul_general_options* options, char* text, size_t capacity) {
   return guarded(__func__, [&] {
     const DenseOperand out = require_general(check_output(d, "d"));
-    const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), &out);
+    const GeneralProduct product = check_product(a, b, read_general_options(options), &out);
     write_text(explain_product(product, out.view), text, capacity);
   });
 }
@@ -153,8 +145,34 @@ spmul_status spmul_general_multiply_to_sparse(const spmul_operand* a, const spmu
                                               const spmul_general_options* options, spmul_sparse** d) {
   return guarded(__func__, [&] {
     spmul_sparse*& made = required(d, "d");
-    const GeneralProduct product = check_product(a, b, read_options(options, spmul_general_options{}), nullptr);
+    const GeneralProduct product = check_product(a, b, read_general_options(options), nullptr);
     log_product(product);
     made = new spmul_sparse(multiply_into_sparse(product));
+  });
+}
+
+spmul_status spmul_general_multiply_arrays(const spmul_sparse_arrays* a, const spmul_dense* b, const spmul_dense* d,
+                                           const spmul_sparse_options* options) {
+  return guarded(__func__, [&] {
+    const ArraysOperand source = check_arrays(a);
+    const DenseOperand in = require_general(check_input(b, "b")), out = require_general(check_output(d, "d"));
+    const Shape shape{1, a->rows, in.view.cols};
+    require(a->cols == in.view.rows, "a is ", Shape{1, a->rows, a->cols}, " and b is ", shape_of(in.view),
+            "; expected b to have ", a->cols, " rows");
+    require(shape_of(out.view) == shape, "d is ", shape_of(out.view), "; expected ", shape);
+    require_same_device(source.footprints[0], in);
+    require_same_device(source.footprints[0], out);
+    require_disjoint(out, in);
+    for (const Footprint& array : source.footprints) require_disjoint(out, array);
+
+    const Engine engine = check_sparse_options(source.device(), options);
+    const bool is_plain = source.arrays.type == in.view.type && in.view.type == out.view.type && !out.view.is_empty();
+    if (is_plain &&
+        engine.backend.multiply_arrays(engine.context, source.arrays, source.transposed, in.view, out.view)) {
+      return;
+    }
+    const spmul_sparse matrix = import_matrix(engine, source.arrays, source.transposed);
+    const spmul_operand left{&matrix, nullptr, SPMUL_AS_IS}, right{nullptr, b, SPMUL_AS_IS};
+    multiply_into(check_product(&left, &right, {.stream = engine.context.queue.stream}, &out), out.view);
   });
 }

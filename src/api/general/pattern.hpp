@@ -11,6 +11,7 @@ class Pattern {
   Pattern(const Engine& engine, general::OwnedCsr& matrix);
 
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const Allocator& allocator() const { return allocator_; }
   [[nodiscard]] Engine engine(Stream stream) const { return Engine::on({device_, stream}, allocator_); }
   [[nodiscard]] std::size_t bytes() const { return offsets_.bytes() + columns_.bytes() + forms_.bytes(); }
 

@@ -25,6 +25,9 @@ struct GeneralProduct {
   Type compute_type{}, scaling_type{}, result_type{};
   std::size_t scratch_bytes = 0;
   Stream stream = nullptr;
+  general::Algebra algebra{};
+  std::optional<spmul_sparse> mask{};
+  bool is_one_off = false;
 
   [[nodiscard]] Storage& first_sparse() const { return *(a.is_sparse() ? a : b).sparse.storage; }
 };
@@ -33,5 +36,8 @@ void multiply_into(const GeneralProduct& product, const View& out);
 /// The kernel that multiply_into would run, and why.
 std::string explain_product(const GeneralProduct& product, const View& out);
 spmul_sparse multiply_into_sparse(const GeneralProduct& product);
+
+/// A B in `type`, for two sparse factors, with the semiring and the mask but no scaling.
+spmul_sparse multiply_both_sparse(const Engine& engine, const GeneralProduct& product, Type type);
 
 }  // namespace spmul::api

@@ -1,65 +1,20 @@
-// The C functions that make, describe and convert a general sparse matrix.
-#include <cmath>
-
+// The C functions that make, add, describe and convert a general sparse matrix.
 #include "api/boundary.hpp"
 #include "api/general/checks.hpp"
+#include "api/general/import.hpp"
+#include "api/general/sum.hpp"
 
 using namespace spmul;
 using namespace spmul::api;
 using namespace spmul::general;
-
-namespace {
-
-Engine engine_for_new_matrix(Device device, const spmul_sparse_options* given) {
-  const auto options = read_options(given, spmul_sparse_options{});
-  require((options.allocator.allocate == nullptr) == (options.allocator.deallocate == nullptr),
-          "options.allocator has one function; expected both or neither");
-  const Engine engine = Engine::on({device, options.stream}, options.allocator);
-  engine.backend.require_can_wait(engine.context.queue, "making a sparse matrix");
-  return engine;
-}
-
-/// Refuses integer repeats whose sum has wrapped in `matrix`. They are added again in fp64, where a sum that fits
-/// differs from the matrix's only by rounding, and any other by a multiple of 2^bits.
-void require_sums_fit(const Engine& engine, const ForeignArrays& given, const Csr& matrix) {
-  if (kind_of(matrix.type) != Kind::integer || matrix.entries == given.entries) return;
-  const Buffer wide_values(engine.context, given.entries, size_of(Type::fp64));
-  ForeignArrays wide = given;
-  wide.type = Type::fp64;
-  wide.values = wide_values.data();
-  engine.cast(row_major_view(given.values, given.type, 1, given.entries),
-              row_major_view(wide.values, wide.type, 1, given.entries), false);
-  const OwnedCsr sums = engine.backend.import_arrays(engine.context, wide);
-
-  // 2^bits is scaled to 2^-24, the least fp16 value, so that rounding errors become zeros, which from_dense drops.
-  const double scale = std::ldexp(1.0, -24 - 8 * size_of(matrix.type));
-  const Buffer excess(engine.context, matrix.entries, size_of(Type::fp16));
-  const View excesses = row_major_view(excess.data(), Type::fp16, 1, matrix.entries);
-  const Scaling difference{excesses, {.real = scale}, {.real = -scale}, matrix.value_view()};
-  engine.backend.combine(engine.context, {difference, sums.view().value_view(), Type::fp64});
-  constexpr std::int64_t width = 1 << 20;  // A matrix may have more entries than any row has columns.
-  for (std::int64_t first = 0; first < matrix.entries; first += width) {
-    const View part =
-        row_major_view(excess.data<std::uint16_t>() + first, Type::fp16, 1, std::min(width, matrix.entries - first));
-    require(engine.backend.from_dense(engine.context, part).view().entries == 0,
-            "repeated entries add up to more than ", matrix.type,
-            " can hold; convert the values to a wider type first");
-  }
-}
-
-Shape shape_of(const spmul_sparse& matrix) { return {1, matrix.rows(), matrix.cols()}; }
-
-}  // namespace
 
 spmul_status spmul_sparse_create(const spmul_sparse_arrays* arrays, const spmul_sparse_options* options,
                                  spmul_sparse** matrix) {
   return guarded(__func__, [&] {
     spmul_sparse*& made = required(matrix, "matrix");
     const ArraysOperand source = check_arrays(arrays);
-    const Engine engine = engine_for_new_matrix(source.device(), options);
-    auto storage = std::make_shared<Storage>(engine, engine.backend.import_arrays(engine.context, source.arrays));
-    require_sums_fit(engine, source.arrays, storage->stored());
-    made = new spmul_sparse{std::move(storage), source.transposed};
+    const Engine engine = check_sparse_options(source.device(), options);
+    made = new spmul_sparse(import_matrix(engine, source.arrays, source.transposed));
   });
 }
 
@@ -68,7 +23,7 @@ spmul_status spmul_sparse_from_dense(const spmul_dense* dense, const spmul_spars
   return guarded(__func__, [&] {
     spmul_sparse*& made = required(matrix, "matrix");
     const DenseOperand source = require_general(check_input(dense, "dense"));
-    const Engine engine = engine_for_new_matrix(source.device, options);
+    const Engine engine = check_sparse_options(source.device, options);
     made = new spmul_sparse{std::make_shared<Storage>(engine, engine.backend.from_dense(engine.context, source.view))};
   });
 }
@@ -78,6 +33,39 @@ spmul_status spmul_sparse_view(const spmul_sparse* matrix, spmul_operation opera
     spmul_sparse*& made = required(view, "view");
     check_operation(operation, "matrix");
     made = new spmul_sparse(required(matrix, "matrix").with(operation));
+  });
+}
+
+spmul_status spmul_sparse_with_values(const spmul_sparse* matrix, const spmul_dense* values, spmul_stream stream,
+                                      spmul_sparse** result) {
+  return guarded(__func__, [&] {
+    spmul_sparse*& made = required(result, "result");
+    const spmul_sparse& m = required(matrix, "matrix");
+    const View lent = check_values(check_input(values, "values"), m);
+    made = new spmul_sparse{std::make_shared<Storage>(stream, *m.storage, m.transposed, lent.type, lent.data)};
+  });
+}
+
+spmul_status spmul_sparse_add(const spmul_sparse* a, const spmul_sparse* b, const spmul_add_options* options,
+                              spmul_sparse** d) {
+  return guarded(__func__, [&] {
+    spmul_sparse*& made = required(d, "d");
+    const auto given = read_options(options, spmul_add_options{});
+    const CheckedScalar alpha = check_scalar(given.alpha, "options.alpha", Factor::one());
+    const CheckedScalar beta = check_scalar(given.beta, "options.beta", Factor::one());
+    Type natural = promote_with_scalar(required(a, "a").type(), alpha.kind);
+    if (b != nullptr) {
+      require_same_device(footprint_of(*a, "a"), footprint_of(*b, "b"));
+      require(shape_of(*a) == shape_of(*b), "a is ", shape_of(*a), " and b is ", shape_of(*b), "; expected one shape");
+      natural = promote(natural, promote_with_scalar(b->type(), beta.kind));
+    }
+    const Type type = given.result_type == 0 ? natural : check_general_type(given.result_type, "the result");
+    require_same_kind_cast(natural, type, "the result");
+    const Type arithmetic = unrounded(at_least_as_wide(natural, type));
+    const Engine engine = a->storage->engine(given.stream);
+    engine.backend.require_can_wait(engine.context.queue, "making a sparse matrix");
+    made = new spmul_sparse(b == nullptr ? scaled(engine, {*a, alpha.factor}, arithmetic, type)
+                                         : sum(engine, {*a, alpha.factor}, {*b, beta.factor}, arithmetic, type));
   });
 }
 
@@ -106,13 +94,29 @@ spmul_status spmul_sparse_export(const spmul_sparse* matrix, const spmul_sparse_
     require(stated == shape_of(m) && target.entries == entries, "arrays is ", stated, " with ", target.entries,
             " entries; expected ", shape_of(m), " with ", entries);
     require_same_kind_cast(m.type(), target.type, "values");
-    for (int i = 0; i < 3; ++i) require_disjoint(footprints[i], footprints[(i + 1) % 3]);
+    for (int i = 0; i < 3; ++i) {
+      require_disjoint(footprints[i], footprints[(i + 1) % 3]);
+      require_disjoint(footprints[i], footprint_of(m, "matrix"));
+    }
 
     const UseScope use(m.storage.get(), stream);
     const Engine engine = m.storage->engine(stream);
     const HeldCsr source = m.storage->form(stream, m.transposed != by_columns, m.type(), false);
     engine.backend.export_indices(engine.context, source, target);
     engine.cast(source.value_view(), row_major_view(target.values, target.type, 1, entries), m.conjugated);
+  });
+}
+
+spmul_status spmul_sparse_get_values(const spmul_sparse* matrix, const spmul_dense* values, spmul_stream stream) {
+  return guarded(__func__, [&] {
+    const spmul_sparse& m = required(matrix, "matrix");
+    const DenseOperand memory = check_output(values, "values");
+    const View target = check_values(memory, m);
+    require_same_kind_cast(m.type(), target.type, "values");
+    require_disjoint(memory, footprint_of(m, "matrix"));
+    const UseScope use(m.storage.get(), stream);
+    const HeldCsr source = m.storage->form(stream, m.transposed, m.type(), false);
+    m.storage->engine(stream).cast(source.value_view(), target, m.conjugated);
   });
 }
 
@@ -123,6 +127,7 @@ spmul_status spmul_sparse_to_dense(const spmul_sparse* matrix, const spmul_dense
     require_same_device(footprint_of(m, "matrix"), target);
     require(shape_of(target.view) == shape_of(m), "dense is ", shape_of(target.view), "; expected ", shape_of(m));
     require_same_kind_cast(m.type(), target.view.type, "dense");
+    require_disjoint(target, footprint_of(m, "matrix"));
     m.write(target.view, stream);
   });
 }

@@ -25,6 +25,14 @@ struct Factor {
       return static_cast<Sum>(real);
   }
 
+  /// Writes it as element `index` of an array of any type, leaving out an imaginary part.
+  SPMUL_HOST_DEVICE void store(void* data, Type type, std::int64_t index) const {
+    if (kind_of(type) <= Kind::integer)
+      store_wide(data, type, index, integer);
+    else
+      store_wide(data, type, index, real);
+  }
+
   /// One leaves a value alone: the complex formula would turn an infinity into NaN.
   template <class Sum>
   [[nodiscard]] SPMUL_HOST_DEVICE Sum times(Sum value) const {
@@ -58,6 +66,12 @@ struct Combination : Scaling {
 
   static Combination cast(const View& from, const View& to, bool conjugate = false) {
     return {{to}, from, from.type, conjugate};
+  }
+
+  /// Bool is left out, since a cast turns any true byte into 1.
+  [[nodiscard]] bool is_copy_of_rows() const {
+    return is_plain() && p.type == type && out.type == type && type != Type::boolean && !conjugate_p &&
+           p.has_contiguous_rows() && out.has_contiguous_rows();
   }
 
   /// Wide is what visit_wide_type gives for `type`.

@@ -36,6 +36,12 @@ Type promote(Type a, Type b) {
   return size == 8 ? Type::fp64 : Type::fp32;
 }
 
+Type at_least_as_wide(Type type, Type result) {
+  if (is_complex(result) && !is_complex(type)) result = result == Type::complex64 ? Type::fp32 : Type::fp64;
+  const Type wider = promote(type, result);
+  return kind_of(wider) <= kind_of(result) && is_same_kind_cast(wider, result) ? wider : type;
+}
+
 Type promote_with_scalar(Type type, Kind kind) {
   if (kind <= kind_of(type)) return type;
   if (kind == Kind::integer) return Type::int64;

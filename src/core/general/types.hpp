@@ -31,6 +31,10 @@ constexpr Type sum_type(Type type) {
 
 Type promote(Type a, Type b);
 
+/// The type in which to sum factors of `type` for a result of `result`, so that no sum wraps that the result could
+/// hold.
+Type at_least_as_wide(Type type, Type result);
+
 /// What NumPy makes of an array of `type` and a Python scalar of `kind`.
 Type promote_with_scalar(Type type, Kind kind);
 

@@ -1,4 +1,4 @@
 spmul_add_part(cpu_general backend.cpp combine.cpp convert.cpp dense_kernels.cpp dense_product.cpp elements.cpp
-  import.cpp pieces.cpp sparse_product.cpp)
+  import.cpp in_place.cpp indices.cpp pieces.cpp sampling.cpp sparse_product.cpp)
 # A row's accumulator depends on the scratch budget, and its bits must not.
 set_source_files_properties(sparse_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -11,12 +11,6 @@ using namespace general;
 
 namespace {
 
-/// Bool is left out, since a cast turns any true byte into 1.
-bool is_copy_of_rows(const Combination& c) {
-  return c.is_plain() && c.p.type == c.type && c.out.type == c.type && c.type != Type::boolean && !c.conjugate_p &&
-         c.p.has_contiguous_rows() && c.out.has_contiguous_rows();
-}
-
 void copy_rows(const View& from, const View& to) {
   const int size = size_of(to.type);
   for_each_run(to, [&](std::int64_t row, Range cols) {
@@ -70,7 +64,7 @@ Combination by_runs(Combination c) {
 
 void GeneralBackend::combine(const Context& /*context*/, const Combination& combination) const {
   const Combination turned = by_runs(combination);
-  if (is_copy_of_rows(turned)) return copy_rows(turned.p, turned.out);
+  if (turned.is_copy_of_rows()) return copy_rows(turned.p, turned.out);
   if (turned.is_plain() && turned.p.type == turned.type && !turned.conjugate_p) {
     return visit_wide_type(turned.out.type, [&]<class Wide>() {
       for_each_run(turned.out, [&](std::int64_t row, Range cols) { cast_run<Wide>(turned.p, turned.out, row, cols); });

@@ -1,4 +1,7 @@
 // The operations that move entries without multiplying matrices.
+#include <array>
+#include <cstring>
+
 #include "cpu/general/operations.hpp"
 #include "cpu/general/ranges.hpp"
 
@@ -72,12 +75,18 @@ OwnedCsr GeneralBackend::from_dense(const Context& context, const View& dense) c
   return result;
 }
 
-void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, const View& dense) const {
+void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, const View& dense,
+                              Factor background) const {
   const View by_runs = dense.has_contiguous_rows() ? dense : dense.transposed();
   visit_element_type(matrix.type, [&]<class T>() {
+    alignas(double) std::array<std::byte, sizeof(Complex<double>)> bytes{};
+    background.store(bytes.data(), matrix.type, 0);
     for_each_run(by_runs, [&](std::int64_t row, Range cols) {
-      const View view = by_runs;  // A local copy, which stores of bytes cannot be changing.
-      for (std::int64_t col = cols.begin; col < cols.end; ++col) view.at<T>(0, row, col) = T{};
+      // Local copies, which stores of bytes cannot be changing.
+      const View view = by_runs;
+      T value{};
+      std::memcpy(static_cast<void*>(&value), bytes.data(), sizeof(T));
+      for (std::int64_t col = cols.begin; col < cols.end; ++col) view.at<T>(0, row, col) = value;
     });
     for_each_row(matrix.offsets, matrix.rows, [&](std::int64_t row) {
       for (std::int64_t at = matrix.offsets[row]; at < matrix.offsets[row + 1]; ++at) {
@@ -136,6 +145,26 @@ OwnedCsr GeneralBackend::add(const Context& context, const Csr& a, const Csr& b)
         result.columns.data<std::int32_t>()[at] = col;
         result.values.data<T>()[at++] = value;
       });
+    });
+  });
+  return result;
+}
+
+OwnedCsr GeneralBackend::select(const Context& context, const Csr& matrix, std::int64_t* flags) const {
+  flags[matrix.entries] = 0;
+  std::exclusive_scan(flags, flags + matrix.entries + 1, flags, std::int64_t{0});
+  const std::int64_t* ranks = flags;
+  OwnedCsr result(context, matrix.type, matrix.rows, matrix.cols);
+  result.allocate_entries(context, ranks[matrix.entries]);
+  std::transform(matrix.offsets, matrix.offsets + matrix.rows + 1, result.offsets.data<std::int64_t>(),
+                 [&](std::int64_t offset) { return ranks[offset]; });
+  visit_element_type(matrix.type, [&]<class T>() {
+    for_each_range(matrix.entries, 1, [&](Range range) {
+      for (std::int64_t at = range.begin; at < range.end; ++at) {
+        if (ranks[at + 1] == ranks[at]) continue;
+        result.columns.data<std::int32_t>()[ranks[at]] = matrix.columns[at];
+        result.values.data<T>()[ranks[at]] = matrix.values_as<T>()[at];
+      }
     });
   });
   return result;

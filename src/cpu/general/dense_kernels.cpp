@@ -1,5 +1,6 @@
 #include "cpu/general/dense_kernels.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -159,6 +160,23 @@ void multiply_column(const PanelProduct& product) {
   }
 }
 
+/// For a minimum or a maximum. The compiler makes a vector loop for each of the ring's cases.
+template <class Ring>
+void reduce_panel(const PanelProduct& product) {
+  using Sum = typename Ring::Sum;
+  const PanelProduct p = product;
+  const Ring ring(p.algebra);
+  const auto *values = static_cast<const Sum*>(p.values), *b = static_cast<const Sum*>(p.b);
+  for (std::int64_t row = 0, at = 0; row < p.rows; ++row) {
+    Sum* __restrict sums = static_cast<Sum*>(p.sums) + row * p.sum_stride;
+    std::fill_n(sums, p.width, ring.identity());
+    for (const std::int64_t end = p.offsets[row + 1] - p.offsets[0]; at < end; ++at) {
+      const Sum value = values[at], *from = b + p.columns[at] * p.b_stride;
+      for (std::int64_t i = 0; i < p.width; ++i) sums[i] = ring.add(sums[i], ring.multiply(value, from[i]));
+    }
+  }
+}
+
 template <class Sum>
 constexpr int most_vectors = most_accumulators / (is_complex_value<Sum> ? 2 : 1);
 
@@ -177,12 +195,7 @@ PanelKernel choose_kernel(int width_bytes) {
 template <class Function>
 auto visit_target_and_sum(Type sum, Function function) {
   return visit_sum_type(sum, [&]<class Sum>() {
-    switch (instruction_set()) {
-      case InstructionSet::amx:
-      case InstructionSet::avx512: return function.template operator()<Avx512Target, Sum>();
-      case InstructionSet::avx2: return function.template operator()<Avx2Target, Sum>();
-      default: return function.template operator()<PortableTarget, Sum>();
-    }
+    return visit_target([&]<class Target>() { return function.template operator()<Target, Sum>(); });
   });
 }
 
@@ -197,7 +210,13 @@ int padded_width(Type sum, std::int64_t width) {
   return width == 1 ? 1 : std::max(static_cast<int>(width), narrowest_vector / size_of(sum));
 }
 
-PanelKernel panel_kernel(Type sum, int width) {
+PanelKernel panel_kernel(Type sum, int width, const Algebra& algebra) {
+  if (!algebra.is_arithmetic()) {
+    return visit_extremum(sum, []<class Ring>() {
+      return visit_target(
+          []<class Target>() -> PanelKernel { return Target::template run<reduce_panel<Ring>, const PanelProduct&>; });
+    });
+  }
   return visit_target_and_sum(sum, [&]<class Target, class Sum>() -> PanelKernel {
     if (width == 1) return Target::template run<multiply_column<Sum>, const PanelProduct&>;
     return choose_kernel<Target, Sum>(width * size_of(sum));

@@ -1,7 +1,7 @@
 // The inner loops of sparse x dense, for each instruction set and type of sum.
 #pragma once
 
-#include "core/general/types.hpp"
+#include "core/general/semiring.hpp"
 
 namespace spmul::cpu {
 
@@ -16,6 +16,7 @@ struct PanelProduct {
   void* sums;
   std::int64_t sum_stride;
   bool is_b_far;  ///< Whether the panel is too large for the core's own caches.
+  general::Algebra algebra;
 };
 
 using PanelKernel = void (*)(const PanelProduct& product);
@@ -27,6 +28,6 @@ int widest_panel(Type sum);
 int padded_width(Type sum, std::int64_t width);
 
 /// For a padded width of at most widest_panel.
-PanelKernel panel_kernel(Type sum, int width);
+PanelKernel panel_kernel(Type sum, int width, const general::Algebra& algebra);
 
 }  // namespace spmul::cpu

@@ -25,8 +25,9 @@ std::int64_t tasks_per_thread(std::int64_t work) { return work * 8 <= 2 * near_b
 
 class DenseProduct {
  public:
-  DenseProduct(const Context& context, const Csr& a, const Pieces& pieces, const View& b, const Scaling& scaling)
-      : context_(context), a_(a), pieces_(pieces), b_(b), scaling_(scaling) {}
+  DenseProduct(const Context& context, const Csr& a, const Pieces& pieces, const View& b, const Scaling& scaling,
+               const Algebra& algebra)
+      : context_(context), a_(a), pieces_(pieces), b_(b), scaling_(scaling), algebra_(algebra) {}
 
   void run() {
     // Packing reads all of B, but a matrix with far fewer entries than columns needs little of it.
@@ -61,7 +62,7 @@ class DenseProduct {
 
   void run_without_packing() const {
     for_each_range(a_.rows, b_.cols * (1 + a_.entries / a_.rows),
-                   [&](Range rows) { steps_.multiply_in_place(a_, b_, rows, scaling_); });
+                   [&](Range rows) { steps_.multiply_in_place(a_, b_, rows, scaling_, algebra_); });
   }
 
   void run_slab(Range slab) {
@@ -105,7 +106,7 @@ class DenseProduct {
   /// `slot` is the panel's place in its slab.
   void multiply(const Piece& piece, std::int64_t slot, Range cols, int thread) const {
     const int width = padded_width(sum_type_, cols.size());
-    const PanelKernel kernel = panel_kernel(sum_type_, width);
+    const PanelKernel kernel = panel_kernel(sum_type_, width, algebra_);
     PanelProduct product{
         .offsets = a_.offsets + piece.rows.begin,
         .rows = piece.rows.size(),
@@ -114,7 +115,8 @@ class DenseProduct {
         .b = is_packed_ ? sum_at(packed_.data(), slot * b_.rows * stride_) : sum_at(b_.data, cols.begin),
         .b_stride = is_packed_ ? stride_ : b_.row_stride,
         .width = width,
-        .is_b_far = b_.rows * (is_packed_ ? stride_ : b_.cols) * sum_size_ > near_bytes};
+        .is_b_far = b_.rows * (is_packed_ ? stride_ : b_.cols) * sum_size_ > near_bytes,
+        .algebra = algebra_};
     const View& out = scaling_.out;
     if (piece.part >= 0) {
       const std::array ends{piece.entries.begin, piece.entries.end};
@@ -149,7 +151,7 @@ class DenseProduct {
     for (const auto& [row, parts] : pieces_.long_rows()) {
       std::byte* sums = partial_sums(slot, parts.begin);
       for (std::int64_t part = parts.begin + 1; part < parts.end; ++part) {
-        steps_.add(sums, partial_sums(slot, part), cols.size());
+        steps_.add(sums, partial_sums(slot, part), cols.size(), algebra_);
       }
       steps_.finish(sums, {{row, row + 1}, cols, stride_}, scaling_);
     }
@@ -160,8 +162,9 @@ class DenseProduct {
   const Pieces& pieces_;
   const View& b_;
   const Scaling& scaling_;
+  const Algebra& algebra_;
 
-  ElementSteps steps_ = element_steps(a_.type);
+  ElementSteps steps_ = element_steps(a_.type, algebra_);
   Type sum_type_ = sum_type(a_.type);
   std::int64_t sum_size_ = size_of(sum_type_);
   bool is_narrow_ = sum_type_ != a_.type;
@@ -178,8 +181,8 @@ std::unique_ptr<Analysis> GeneralBackend::analyse(const Context& /*context*/, co
 }
 
 void GeneralBackend::multiply_dense(const Context& context, const Csr& a, const Analysis* analysis, const View& b,
-                                    const Scaling& scaling) const {
-  DenseProduct(context, a, static_cast<const Pieces&>(*analysis), b, scaling).run();
+                                    const Scaling& scaling, const Algebra& algebra) const {
+  DenseProduct(context, a, static_cast<const Pieces&>(*analysis), b, scaling, algebra).run();
 }
 
 }  // namespace spmul::cpu

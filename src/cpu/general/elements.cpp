@@ -52,18 +52,23 @@ void finish_block(const void* sums, const Block& block, const Scaling& scaling) 
   }
 }
 
-template <class Sum>
-void add_sums(void* sums, const void* more, std::int64_t count) {
-  for (std::int64_t i = 0; i < count; ++i) static_cast<Sum*>(sums)[i] += static_cast<const Sum*>(more)[i];
+template <class Ring>
+void add_sums(void* sums, const void* more, std::int64_t count, const Algebra& algebra) {
+  using Sum = typename Ring::Sum;
+  const Ring ring(algebra);
+  auto* to = static_cast<Sum*>(sums);
+  for (std::int64_t i = 0; i < count; ++i) to[i] = ring.add(to[i], static_cast<const Sum*>(more)[i]);
 }
 
-template <class T>
-void multiply_rows_in_place(const Csr& a, const View& b, Range rows, const Scaling& scaling) {
+template <class Ring>
+void multiply_rows_in_place(const Csr& a, const View& b, Range rows, const Scaling& scaling, const Algebra& algebra) {
+  using T = typename Ring::Element;
+  const Ring ring(algebra);
   for (std::int64_t col = 0; col < b.cols; ++col) {
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-      SumOf<T> sum{};
+      auto sum = ring.identity();
       for (std::int64_t at = a.offsets[row]; at < a.offsets[row + 1]; ++at) {
-        sum += to_sum(a.values_as<T>()[at]) * to_sum(b.at<T>(0, a.columns[at], col));
+        sum = ring.add(sum, ring.multiply(to_sum(a.values_as<T>()[at]), to_sum(b.at<T>(0, a.columns[at], col))));
       }
       scaling.store<T>(row, col, sum);
     }
@@ -72,9 +77,10 @@ void multiply_rows_in_place(const Csr& a, const View& b, Range rows, const Scali
 
 }  // namespace
 
-ElementSteps element_steps(Type type) {
-  return visit_element_type(type, []<class T>() {
-    return ElementSteps{widen_block<T>, finish_block<T>, add_sums<SumOf<T>>, multiply_rows_in_place<T>};
+ElementSteps element_steps(Type type, const Algebra& algebra) {
+  return visit_ring(algebra, type, []<class Ring>() {
+    using T = typename Ring::Element;
+    return ElementSteps{widen_block<T>, finish_block<T>, add_sums<Ring>, multiply_rows_in_place<Ring>};
   });
 }
 

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <vector>
 
+#include "cpu/general/indices.hpp"
 #include "cpu/general/operations.hpp"
 #include "cpu/general/ranges.hpp"
 
@@ -10,27 +11,6 @@ namespace spmul::cpu {
 using namespace general;
 
 namespace {
-
-/// The first position below `count` that is bad, or `count`.
-template <class IsBad>
-std::int64_t first_bad(std::int64_t count, IsBad is_bad) {
-  std::atomic<bool> has_bad = false;
-  for_each_range(count, 1, [&](Range range) {
-    bool found = false;
-    for (std::int64_t i = range.begin; i < range.end; ++i) found |= is_bad(i);
-    if (found) has_bad = true;
-  });
-  std::int64_t position = has_bad ? 0 : count;
-  while (position < count && !is_bad(position)) ++position;
-  return position;
-}
-
-void check_indices(const ForeignArrays& arrays) {
-  std::int64_t at = first_bad(arrays.major_count(), [&](std::int64_t i) { return arrays.is_bad_major(i); });
-  if (at < arrays.major_count()) arrays.fail_major(at, arrays.major.raw(at), at > 0 ? arrays.major.raw(at - 1) : 0);
-  at = first_bad(arrays.entries, [&](std::int64_t i) { return arrays.is_bad_minor(i); });
-  if (at < arrays.entries) arrays.fail_minor(at, arrays.minor.raw(at));
-}
 
 /// Copies the entries row by row, each row in the given order.
 template <class T>

@@ -7,9 +7,11 @@
 // All add in the order of A's columns, so the choice does not change the bits.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "core/general/csr.hpp"
+#include "core/general/semiring.hpp"
 #include "cpu/general/column_set.hpp"
 #include "cpu/general/ranges.hpp"
 
@@ -25,8 +27,16 @@ struct PatternWords {
 struct SparseFactors {
   general::Csr a, b;
   const std::int64_t* products;  ///< Running totals over A's rows.
-  bool may_go_dense;
-  PatternWords words;
+  general::Algebra algebra;
+  bool may_go_dense = false;
+  PatternWords words{};
+};
+
+/// The result while it is being made. `columns` is written by a first product, and only read by a repeat.
+struct Unfinished {
+  std::int64_t* offsets;
+  std::int32_t* columns;
+  void* values;
 };
 
 class RowProducts {
@@ -57,19 +67,26 @@ class RowProducts {
     }
   }
 
-  template <class T>
-  void fill(Range rows, const general::OwnedCsr& result) {
+  /// In a repeat the columns are there already.
+  template <class Ring, bool is_repeat>
+  void fill(Range rows, const Unfinished& result) {
+    const Ring ring(factors_.algebra);
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       if (products(row) == 0) continue;
-      const std::int64_t at = result.offsets.data<std::int64_t>()[row];
-      std::int32_t* columns = result.columns.data<std::int32_t>() + at;
-      T* values = result.values.data<T>() + at;
+      const std::int64_t at = result.offsets[row];
+      std::int32_t* columns = result.columns + at;
+      auto* values = static_cast<typename Ring::Element*>(result.values) + at;
       if (a_.length(row) == 1) {
-        fill_by_copy(row, columns, values);
-      } else if (goes_dense(row)) {
-        fill_densely(row, columns, values);
+        fill_by_copy(ring, row, is_repeat ? nullptr : columns, values);
+      } else if (is_repeat ? factors_.may_go_dense : goes_dense(row)) {
+        if (!holds_identities_) prepare_sums(ring);
+        if constexpr (is_repeat) {
+          refill_densely(ring, row, {columns, result.columns + result.offsets[row + 1]}, values);
+        } else {
+          fill_densely(ring, row, columns, values);
+        }
       } else {
-        fill_by_merge(row, columns, values);
+        fill_by_merge(ring, row, is_repeat ? nullptr : columns, values);
       }
     }
   }
@@ -149,19 +166,28 @@ class RowProducts {
     return {lowest * ColumnSet::word_columns, (highest + 1) * ColumnSet::word_columns};
   }
 
-  template <class T>
-  void fill_by_copy(std::int64_t row, std::int32_t* columns, T* values) const {
-    using Sum = general::SumOf<T>;
+  template <class Ring>
+  [[gnu::noinline]] void prepare_sums(const Ring& ring) {
+    if (sums_.data() == nullptr) sums_ = zeros(context_, b_.cols, sum_size_);
+    if constexpr (!Ring::is_arithmetic) std::fill_n(sums_.data<typename Ring::Sum>(), b_.cols, ring.identity());
+    holds_identities_ = true;
+  }
+
+  /// Null `columns` are not written.
+  template <class Ring, class T>
+  void fill_by_copy(const Ring ring, std::int64_t row, std::int32_t* columns, T* values) const {
+    using Sum = typename Ring::Sum;
     for_each_term(row, [&](std::int64_t i, Range entries) {
       const Sum factor = a_.values_as<Sum>()[i], *of_b = b_.values_as<Sum>();
-      std::copy_n(b_.columns + entries.begin, entries.size(), columns);
+      if (columns != nullptr) std::copy_n(b_.columns + entries.begin, entries.size(), columns);
       for (std::int64_t j = entries.begin; j < entries.end; ++j)
-        *values++ = general::from_sum<T>(Sum{} + factor * of_b[j]);
+        *values++ = general::from_sum<T>(ring.add(ring.identity(), ring.multiply(factor, of_b[j])));
     });
   }
 
-  template <class Sum, bool inserts>
-  Range accumulate(std::int64_t row) const {
+  template <bool inserts, class Ring>
+  Range accumulate(const Ring ring, std::int64_t row) const {
+    using Sum = typename Ring::Sum;
     Sum* sums = sums_.data<Sum>();
     const Sum* of_b = b_.values_as<Sum>();
     [[maybe_unused]] const ColumnSet set = set_;
@@ -169,26 +195,33 @@ class RowProducts {
       const Sum factor = a_.values_as<Sum>()[i];
       for (std::int64_t j = entries.begin; j < entries.end; ++j) {
         const auto col = static_cast<std::uint32_t>(columns[j]);
-        sums[col] += factor * of_b[j];
+        sums[col] = ring.add(sums[col], ring.multiply(factor, of_b[j]));
         if constexpr (inserts) set.insert(col / 64, std::uint64_t{1} << col % 64);
       }
     });
   }
 
-  template <class T>
-  void fill_densely(std::int64_t row, std::int32_t* columns, T* values) const {
-    using Sum = general::SumOf<T>;
+  template <class Ring, class T>
+  void fill_densely(const Ring ring, std::int64_t row, std::int32_t* columns, T* values) const {
+    using Sum = typename Ring::Sum;
     const bool has_words = factors_.words.offsets != nullptr;
     if (has_words) insert_words(row);
-    const Range span = has_words ? accumulate<Sum, false>(row) : accumulate<Sum, true>(row);
+    const Range span = has_words ? accumulate<false>(ring, row) : accumulate<true>(ring, row);
     const ColumnSet set = set_;
     set.drain(span.begin, span.end - 1, [&, sums = sums_.data<Sum>()](std::int64_t first, std::uint64_t bits) {
       do {
         const std::int64_t col = first + std::countr_zero(bits);
         *columns++ = static_cast<std::int32_t>(col);
-        *values++ = general::from_sum<T>(std::exchange(sums[col], Sum{}));
+        *values++ = general::from_sum<T>(std::exchange(sums[col], ring.identity()));
       } while ((bits &= bits - 1) != 0);
     });
+  }
+
+  template <class Ring, class T>
+  void refill_densely(const Ring ring, std::int64_t row, std::span<const std::int32_t> columns, T* values) const {
+    accumulate<false>(ring, row);
+    auto* sums = sums_.data<typename Ring::Sum>();
+    for (const std::int32_t col : columns) *values++ = general::from_sum<T>(std::exchange(sums[col], ring.identity()));
   }
 
   /// A key holds a product's column above its entry's place in A's row.
@@ -231,17 +264,18 @@ class RowProducts {
     std::copy(right, end, std::copy(left, middle, to));
   }
 
-  template <class T>
-  void fill_by_merge(std::int64_t row, std::int32_t* columns, T* values) {
-    using Sum = general::SumOf<T>;
+  /// Null `columns` are not written.
+  template <class Ring, class T>
+  void fill_by_merge(const Ring ring, std::int64_t row, std::int32_t* columns, T* values) {
+    using Sum = typename Ring::Sum;
     merge(row);
     const Sum *of_a = a_.values_as<Sum>() + a_.offsets[row], *of_b = b_.values_as<Sum>();
     for (std::size_t i = 0; i < keys_.size();) {
-      *columns++ = column_of(keys_[i]);
-      Sum sum{};
+      if (columns != nullptr) *columns++ = column_of(keys_[i]);
+      Sum sum = ring.identity();
       do {
         const auto place = static_cast<std::uint32_t>(keys_[i]);
-        sum += of_a[place] * of_b[cursors_[place]++];
+        sum = ring.add(sum, ring.multiply(of_a[place], of_b[cursors_[place]++]));
         ++i;
       } while (i < keys_.size() && !starts_column(i));
       *values++ = general::from_sum<T>(sum);
@@ -255,6 +289,7 @@ class RowProducts {
 
   general::Buffer sums_, words_, flags_;
   ColumnSet set_{};
+  bool holds_identities_ = false;
 
   std::vector<std::uint64_t> keys_, merged_;
   std::vector<std::int64_t> run_ends_, cursors_;

@@ -1,5 +1,5 @@
 // Sparse x sparse, row by row. One pass counts each row's entries, so that the result is allocated once and at its
-// exact size, or refused before any of it is computed. A second pass fills it.
+// exact size, or refused before any of it is computed. A second pass fills it. A repeat needs only that one.
 #include <atomic>
 
 #include "cpu/general/operations.hpp"
@@ -71,22 +71,20 @@ class OwnedWords {
   Buffer offsets_, indices_, bits_;
 };
 
-using Pass = void (*)(RowProducts& worker, Range rows, const OwnedCsr& result);
+using Pass = void (*)(RowProducts& worker, Range rows, const Unfinished& result);
 
-void count_rows(RowProducts& worker, Range rows, const OwnedCsr& result) {
-  worker.count(rows, result.offsets.data<std::int64_t>());
-}
+void count_rows(RowProducts& worker, Range rows, const Unfinished& result) { worker.count(rows, result.offsets); }
 
-template <class T>
-void fill_rows(RowProducts& worker, Range rows, const OwnedCsr& result) {
-  worker.fill<T>(rows, result);
+template <class Ring, bool is_repeat>
+void fill_rows(RowProducts& worker, Range rows, const Unfinished& result) {
+  worker.fill<Ring, is_repeat>(rows, result);
 }
 
 /// These loops are scalar. With FMA at hand, GCC would fuse some complex products in spite of -ffp-contract=off.
 template <Pass pass>
 Pass for_this_processor() {
   if (instruction_set() == InstructionSet::portable) return pass;
-  return BitsTarget::run<pass, RowProducts&, Range, const OwnedCsr&>;
+  return BitsTarget::run<pass, RowProducts&, Range, const Unfinished&>;
 }
 
 /// The most scratch that one thread's merges can take.
@@ -98,38 +96,84 @@ std::int64_t merge_bytes(const SparseFactors& factors) {
   return 2 * longest * std::int64_t{sizeof(std::uint64_t)};
 }
 
-}  // namespace
+struct ProductCounts final : Analysis {
+  Buffer totals;  ///< Running totals over A's rows.
 
-OwnedCsr GeneralBackend::multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
-                                         std::size_t scratch_bytes) const {
-  const Buffer products = count_products(context, a, b);
-  SparseFactors factors{a, b, products.data<std::int64_t>()};
-  const std::int64_t total = factors.products[a.rows];
-  const auto budget = static_cast<std::int64_t>(std::min<std::size_t>(scratch_bytes, INT64_MAX));
+  [[nodiscard]] std::size_t bytes() const override { return totals.bytes(); }
+};
 
-  // Clearing the dense accumulator, and making the words, must be small beside the products.
-  factors.may_go_dense = RowProducts::dense_bytes(b) <= budget && b.cols / 8 <= total;
-  const std::int64_t worker_bytes = factors.may_go_dense ? RowProducts::dense_bytes(b) : merge_bytes(factors);
-  OwnedWords words;
-  if (factors.may_go_dense && total / 8 >= b.entries) words = OwnedWords(context, b, (budget - worker_bytes) / 2);
-  factors.words = words.view();
+/// The passes of one product over its rows, within the budget.
+class Passes {
+ public:
+  Passes(const Context& context, const SparseProduct& product, const ProductCounts& counts)
+      : context_(context),
+        type_(product.type),
+        factors_{product.a, product.b, counts.totals.data<std::int64_t>(), product.algebra},
+        budget_(static_cast<std::int64_t>(std::min<std::size_t>(product.scratch_bytes, INT64_MAX))) {
+    // Clearing the dense accumulator must be small beside the products.
+    factors_.may_go_dense = RowProducts::dense_bytes(product.b) <= budget_ && product.b.cols / 8 <= total();
+    worker_bytes_ = factors_.may_go_dense ? RowProducts::dense_bytes(product.b) : merge_bytes(factors_);
+  }
 
-  // Each worker keeps its scratch from task to task, and no more run than the budget holds.
-  const RowTasks tasks(factors.products, a.rows);
-  const std::int64_t affordable = std::max<std::int64_t>((budget - words.bytes()) / (worker_bytes + 1), 1);
-  const std::int64_t workers = std::min({affordable, tasks.count(), std::int64_t{thread_count()}});
-  OwnedCsr result(context, type, a.rows, b.cols);
-  const auto run = [&](Pass pass) {
+  /// If that is small beside the products.
+  void make_words() {
+    if (!factors_.may_go_dense || total() / 8 < factors_.b.entries) return;
+    words_ = OwnedWords(context_, factors_.b, (budget_ - worker_bytes_) / 2);
+    factors_.words = words_.view();
+  }
+
+  void count(std::int64_t* offsets) const { run(for_this_processor<count_rows>(), {offsets}); }
+
+  template <bool is_repeat>
+  void fill(const Unfinished& result) const {
+    const auto choose = []<class Ring>() { return for_this_processor<fill_rows<Ring, is_repeat>>(); };
+    run(visit_ring(factors_.algebra, type_, choose), result);
+  }
+
+ private:
+  [[nodiscard]] std::int64_t total() const { return factors_.products[factors_.a.rows]; }
+
+  /// Each worker keeps its scratch from task to task, and no more run than the budget holds.
+  void run(Pass pass, const Unfinished& result) const {
+    const RowTasks tasks(factors_.products, factors_.a.rows);
+    const std::int64_t affordable = std::max<std::int64_t>((budget_ - words_.bytes()) / (worker_bytes_ + 1), 1);
+    const std::int64_t workers = std::min({affordable, tasks.count(), std::int64_t{thread_count()}});
     std::atomic<std::int64_t> next = 0;
     parallel_for(workers, [&](std::int64_t /*worker*/, int /*thread*/) {
-      RowProducts worker(context, factors);
+      RowProducts worker(context_, factors_);
       for (std::int64_t task = next++; task < tasks.count(); task = next++) pass(worker, tasks[task], result);
     });
-  };
-  run(for_this_processor<count_rows>());
-  result.allocate_entries(context, lengths_to_offsets(result.offsets.data<std::int64_t>(), a.rows));
-  run(visit_element_type(type, []<class T>() { return for_this_processor<fill_rows<T>>(); }));
-  return result;
+  }
+
+  const Context& context_;
+  Type type_;
+  SparseFactors factors_;
+  std::int64_t budget_, worker_bytes_ = 0;
+  OwnedWords words_;
+};
+
+}  // namespace
+
+SparseResult GeneralBackend::multiply_sparse(const Context& context, const SparseProduct& product) const {
+  auto counts = std::make_unique<ProductCounts>();
+  counts->totals = count_products(context, product.a, product.b);
+  Passes passes(context, product, *counts);
+  passes.make_words();
+  OwnedCsr result(context, product.type, product.a.rows, product.b.cols);
+  auto* offsets = result.offsets.data<std::int64_t>();
+  passes.count(offsets);
+  result.allocate_entries(context, lengths_to_offsets(offsets, result.rows));
+  passes.fill<false>({offsets, result.columns.data<std::int32_t>(), result.values.data()});
+  return {std::move(result), std::move(counts)};
+}
+
+Buffer GeneralBackend::multiply_again(const Context& context, const SparseProduct& product, const Csr& pattern,
+                                      const Analysis* plan) const {
+  Buffer values(context, pattern.entries, size_of(product.type));
+  Passes(context, product, static_cast<const ProductCounts&>(*plan))
+      .fill<true>(
+          {const_cast<std::int64_t*>(pattern.offsets), const_cast<std::int32_t*>(pattern.columns), values.data()});
+  return values;
 }
 
 }  // namespace spmul::cpu

@@ -53,4 +53,15 @@ using Avx2Target = PortableTarget;
 using Avx512Target = PortableTarget;
 #endif
 
+/// Calls `function.template operator()<Target>()` with the widest that may run.
+template <class Function>
+auto visit_target(Function function) {
+  switch (instruction_set()) {
+    case InstructionSet::amx:
+    case InstructionSet::avx512: return function.template operator()<Avx512Target>();
+    case InstructionSet::avx2: return function.template operator()<Avx2Target>();
+    default: return function.template operator()<PortableTarget>();
+  }
+}
+
 }  // namespace spmul::cpu

@@ -6,6 +6,8 @@ spmul_add_cuda_part(cuda_general SOURCES
   memory.cpp
   primitives.cu
   repack.cu
+  sddmm.cu
+  spgemm/masked.cu
   spgemm/spgemm.cu
   spgemm/pattern.cu
   spgemm/sliced.cu

@@ -128,7 +128,7 @@ LooseEntries::LooseEntries(const Context& context, std::int64_t row_count, std::
   keys = Scratch<std::uint64_t>(context, count);
 }
 
-OwnedCsr assemble(const Context& context, LooseEntries entries, Type type, const void* values) {
+OwnedCsr assemble(const Context& context, LooseEntries entries, Type type, const void* values, const Algebra& algebra) {
   const Scratch<std::int32_t> order = sort_entries(context, entries, 0);
   const std::uint64_t* keys = entries.keys.data();
   const std::int64_t count = entries.count;
@@ -155,7 +155,7 @@ OwnedCsr assemble(const Context& context, LooseEntries entries, Type type, const
   // and repeatable, which CUB's reduction by key is not.
   const Csr runs{type, unique, count, count, run_starts, order.data(), nullptr};
   multiply_dense(context, runs, *analyse(context, runs), row_major_view(values, type, count, 1),
-                 {row_major_view(result.values.data(), type, unique, 1)});
+                 {row_major_view(result.values.data(), type, unique, 1)}, algebra);
   wait(context.queue);  // An analysis must be idle when it goes.
   return result;
 }
@@ -178,7 +178,7 @@ OwnedCsr import_arrays(const Context& context, const ForeignArrays& arrays) {
                  [=, keys = entries.keys.data(), format = entries.format] __device__(std::int64_t i) {
                    keys[i] = format.key(row_of_entry(arrays, i), arrays.minor[i]);
                  });
-  return assemble(context, std::move(entries), arrays.type, arrays.values);
+  return assemble(context, std::move(entries), arrays.type, arrays.values, {});
 }
 
 OwnedCsr transpose(const Context& context, const Csr& matrix) {
@@ -189,7 +189,7 @@ OwnedCsr transpose(const Context& context, const Csr& matrix) {
   return gather_unique(context, entries, order.data(), Type::int32, nullptr);
 }
 
-OwnedCsr add(const Context& context, const Csr& a, const Csr& b) {
+OwnedCsr add(const Context& context, const Csr& a, const Csr& b, const Algebra& algebra) {
   LooseEntries entries(context, a.rows, a.cols, a.entries + b.entries);
   write_keys(context, a, false, entries.format, entries.keys.data());
   write_keys(context, b, false, entries.format, entries.keys.data() + a.entries);
@@ -197,7 +197,7 @@ OwnedCsr add(const Context& context, const Csr& a, const Csr& b) {
   const Scratch<std::byte> values(context, entries.count * size);
   copy_bytes(context, values.data(), a.values, a.entries * size);
   copy_bytes(context, values.data() + a.entries * size, b.values, b.entries * size);
-  return assemble(context, std::move(entries), a.type, values.data());
+  return assemble(context, std::move(entries), a.type, values.data(), algebra);
 }
 
 }  // namespace spmul::general::device

@@ -36,6 +36,6 @@ struct LooseEntries {
 };
 
 /// Sorts the entries and adds repeats.
-OwnedCsr assemble(const Context& context, LooseEntries entries, Type type, const void* values);
+OwnedCsr assemble(const Context& context, LooseEntries entries, Type type, const void* values, const Algebra& algebra);
 
 }  // namespace spmul::general::device

@@ -24,8 +24,8 @@ class GeneralBackend final : public Backend {
   [[nodiscard]] OwnedCsr from_dense(const Context& context, const View& dense) const override {
     return on_its_gpu(device::from_dense, context, dense);
   }
-  void to_dense(const Context& context, const Csr& matrix, const View& dense) const override {
-    on_its_gpu(device::to_dense, context, matrix, dense);
+  void to_dense(const Context& context, const Csr& matrix, const View& dense, Factor background) const override {
+    on_its_gpu(device::to_dense, context, matrix, dense, background);
   }
   [[nodiscard]] OwnedCsr transpose(const Context& context, const Csr& matrix) const override {
     return on_its_gpu(device::transpose, context, matrix);
@@ -34,7 +34,10 @@ class GeneralBackend final : public Backend {
     on_its_gpu(device::permute, context, order, type, from, to);
   }
   [[nodiscard]] OwnedCsr add(const Context& context, const Csr& a, const Csr& b) const override {
-    return on_its_gpu(device::add, context, a, b);
+    return on_its_gpu(device::add, context, a, b, Algebra{});
+  }
+  [[nodiscard]] OwnedCsr select(const Context& context, const Csr& matrix, std::int64_t* flags) const override {
+    return on_its_gpu(device::select, context, matrix, flags);
   }
   void combine(const Context& context, const Combination& combination) const override {
     on_its_gpu(device::combine, context, combination);
@@ -43,13 +46,23 @@ class GeneralBackend final : public Backend {
     return on_its_gpu(device::analyse, context, matrix);
   }
   void multiply_dense(const Context& context, const Csr& a, const Analysis* analysis, const View& b,
-                      const Scaling& scaling) const override {
-    on_its_gpu(device::multiply_dense, context, a, *analysis, b, scaling);
+                      const Scaling& scaling, const Algebra& algebra) const override {
+    on_its_gpu(device::multiply_dense, context, a, *analysis, b, scaling, algebra);
   }
-  [[nodiscard]] const PackedBackend* packed() const override { return &device::bitmap::backend(); }
-  [[nodiscard]] OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
-                                         std::size_t scratch_bytes) const override {
-    return on_its_gpu(device::multiply_sparse, context, a, b, type, scratch_bytes);
+  [[nodiscard]] SparseResult multiply_sparse(const Context& context, const SparseProduct& product) const override {
+    return on_its_gpu(device::multiply_sparse, context, product);
+  }
+  [[nodiscard]] Buffer multiply_again(const Context& context, const SparseProduct& product, const Csr& pattern,
+                                      const Analysis* plan) const override {
+    return on_its_gpu(device::multiply_again, context, product, pattern, *plan);
+  }
+  void sample_dense(const Context& context, const Sampling<View>& sampling, const Analysis* analysis) const override {
+    on_its_gpu(device::sample_dense, context, sampling, *analysis);
+  }
+  void sample_sparse(const Context& context, const Sampling<Csr>& sampling, const Algebra& algebra,
+                     std::int64_t* flags) const override {
+    on_its_gpu(device::sample_sparse, context, sampling, algebra, flags);
+    [[nodiscard]] const PackedBackend* packed() const override { return &device::bitmap::backend(); }
   }
 
   [[nodiscard]] Allocator allocator(const Allocator& offered) const override {

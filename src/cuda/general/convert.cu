@@ -105,19 +105,32 @@ OwnedCsr from_dense(const Context& context, const View& dense) {
   return result;
 }
 
-void to_dense(const Context& context, const Csr& matrix, const View& dense) {
+void to_dense(const Context& context, const Csr& matrix, const View& dense, Factor background) {
   const MemoryOrder order(dense);
   for_each_index(context, dense.rows * dense.cols, [=] __device__(std::int64_t i) {
     const Place place = order[i];
-    const std::int64_t index = dense.offset(0, place.row, place.col);
-    if (kind_of(dense.type) <= Kind::integer)
-      store_wide(dense.data, dense.type, index, std::uint64_t{0});
-    else
-      store_wide(dense.data, dense.type, index, 0.0);
+    background.store(dense.data, dense.type, dense.offset(0, place.row, place.col));
   });
   for_each_index(context, matrix.entries, [=] __device__(std::int64_t i) {
     copy_element(matrix.type, dense.data, dense.offset(0, row_holding(matrix, i), matrix.columns[i]), matrix.values, i);
   });
+}
+
+OwnedCsr select(const Context& context, const Csr& matrix, std::int64_t* flags) {
+  counts_to_offsets(context, flags, matrix.entries);
+  const std::int64_t* ranks = flags;
+  OwnedCsr result(context, matrix.type, matrix.rows, matrix.cols);
+  result.allocate_entries(context, read_back(context, ranks + matrix.entries));
+  auto* offsets = result.offsets.data<std::int64_t>();
+  auto* columns = result.columns.data<std::int32_t>();
+  void* values = result.values.data();
+  for_each_index(context, std::max(matrix.rows + 1, matrix.entries), [=] __device__(std::int64_t i) {
+    if (i <= matrix.rows) offsets[i] = ranks[matrix.offsets[i]];
+    if (i >= matrix.entries || ranks[i + 1] == ranks[i]) return;
+    columns[ranks[i]] = matrix.columns[i];
+    copy_element(matrix.type, values, ranks[i], matrix.values, i);
+  });
+  return result;
 }
 
 void permute(const Context& context, const Permutation& order, Type type, const void* from, void* to) {
@@ -128,6 +141,10 @@ void permute(const Context& context, const Permutation& order, Type type, const 
 }
 
 void combine(const Context& context, const Combination& combination) {
+  if (combination.is_copy_of_rows() && combination.out.rows == 1) {
+    const View& out = combination.out;
+    return copy_bytes(context, out.data, combination.p.data, out.cols * size_of(out.type));
+  }
   visit_wide_type(combination.type, [&]<class Wide>() { combine_as<Wide>(context, combination); });
 }
 

@@ -8,37 +8,29 @@
 namespace spmul::general::device {
 namespace {
 
-struct Tiling final : Analysis {
-  int spacing = 0;
-  std::int64_t tiles = 0;
-  int split_rows = 0;
-  Buffer cuts, low_offsets;
-  Buffer finishers;  ///< For each split row, the tile in which it ends.
-
-  [[nodiscard]] std::size_t bytes() const override { return cuts.bytes() + low_offsets.bytes() + finishers.bytes(); }
-};
-
 /// Adds up the parts of split rows. A warp takes `width` columns of one row, and its other lanes share the tiles.
-template <class T>
+template <class Ring>
 __global__ void finish_split_rows(const __grid_constant__ TiledProduct product, const std::int32_t* finishers,
                                   int split_rows, int spacing, int width) {
-  using Sum = SumOf<T>;
+  using Sum = typename Ring::Sum;
+  const Ring ring(product.algebra);
   const std::int64_t warp = thread_in_grid() / warp_size;
   if (warp >= split_rows) return;
   const int lane = threadIdx.x % warp_size, col = blockIdx.y * width + lane % width;
   const std::int64_t last = finishers[warp], row = product.cuts[last].row;
   const bool exists = col < product.scaling.out.cols;
-  Sum sum{};
+  Sum sum = ring.identity();
   if (exists) {
 #pragma unroll 8
     for (std::int64_t tile = steps_before(product.a, row) / spacing + lane / width; tile < last;
          tile += warp_size / width) {
-      sum += product.part<Sum>(tile, TiledProduct::tail, col);
+      sum = ring.add(sum, product.part<Sum>(tile, TiledProduct::tail, col));
     }
   }
-  sum = sum_across_lanes(sum, width, warp_size);
-  if (exists && lane < width)
-    product.scaling.store<T>(row, col, sum + product.part<Sum>(last, TiledProduct::head, col));
+  sum = sum_across_lanes(sum, width, warp_size, ring);
+  if (!exists || lane >= width) return;
+  sum = ring.add(sum, product.part<Sum>(last, TiledProduct::head, col));
+  product.scaling.store<typename Ring::Element>(row, col, sum);
 }
 
 void finish(const Context& context, const TiledProduct& product, const Tiling& tiling) {
@@ -46,8 +38,8 @@ void finish(const Context& context, const TiledProduct& product, const Tiling& t
   const auto cols = static_cast<unsigned>(product.scaling.out.cols);
   const int width = std::min<int>(warp_size, std::bit_ceil(cols));
   const dim3 blocks(ceil_div(tiling.split_rows, threads / warp_size), ceil_div(cols, width));
-  visit_element_type(product.a.type, [&]<class T>() {
-    launch(context, finish_split_rows<T>, blocks, threads, product, tiling.finishers.data<std::int32_t>(),
+  visit_ring(product.algebra, product.a.type, [&]<class Ring>() {
+    launch(context, finish_split_rows<Ring>, blocks, threads, product, tiling.finishers.data<std::int32_t>(),
            tiling.split_rows, tiling.spacing, width);
   });
 }
@@ -55,9 +47,9 @@ void finish(const Context& context, const TiledProduct& product, const Tiling& t
 enum class Method { by_columns, by_rows, by_repacked_rows };
 
 Method choose_method(const Csr& a, const View& b) {
-  const int size = size_of(a.type), pack = pack_elements(size);
+  const int size = size_of(a.type);
   if (b.cols == 1) return Method::by_columns;
-  if (b.has_aligned_rows(pack * size) && b.cols % pack == 0) return Method::by_rows;
+  if (is_in_packs(b)) return Method::by_rows;
   // Gathering an element costs a 32-byte sector, and copying one costs a read and a write.
   return a.entries * 32 <= b.rows * 2 * size ? Method::by_columns : Method::by_repacked_rows;
 }
@@ -92,7 +84,7 @@ std::unique_ptr<Analysis> analyse(const Context& context, const Csr& matrix) {
 }
 
 void multiply_dense(const Context& context, const Csr& a, const Analysis& analysis, const View& b,
-                    const Scaling& scaling) {
+                    const Scaling& scaling, const Algebra& algebra) {
   const auto& tiling = static_cast<const Tiling&>(analysis);
   const Method method = choose_method(a, b);
   const int pack = pack_elements(size_of(a.type));
@@ -113,7 +105,8 @@ void multiply_dense(const Context& context, const Csr& a, const Analysis& analys
                          tiling.cuts.data<Cut>(),
                          tiling.low_offsets.data<std::uint16_t>(),
                          tiling.tiles,
-                         parts.data()};
+                         parts.data(),
+                         algebra};
     if (method == Method::by_repacked_rows) product.b = repack(context, product.b, copy.data());
     if (method == Method::by_columns)
       multiply_columns(context, product);

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/general/buffer.hpp"
-#include "core/general/value.hpp"
+#include "core/general/semiring.hpp"
 #include "cuda/runtime.hpp"
 
 namespace spmul::general::device {
@@ -43,16 +43,20 @@ void for_each_index(const Context& context, std::int64_t count, Body body) {
 inline __device__ int floor_log2(int value) { return 31 - __clz(value); }
 inline __device__ int ceil_log2(int value) { return 32 - __clz(value - 1); }
 
+/// The value of the lane whose number differs in the bit `step`. The whole warp must call it.
+template <class Sum>
+__device__ Sum from_partner(Sum value, int step) {
+  if constexpr (is_complex_value<Sum>)
+    return {__shfl_xor_sync(whole_warp, value.real, step), __shfl_xor_sync(whole_warp, value.imag, step)};
+  else
+    return __shfl_xor_sync(whole_warp, value, step);
+}
+
 /// Adds up the values of lanes whose numbers differ only in the bits from `step` up to, but not including, `end`.
 /// The whole warp must call it, and each lane gets its group's sum.
-template <class Sum>
-__device__ Sum sum_across_lanes(Sum value, int step, int end) {
-  for (; step < end; step *= 2) {
-    if constexpr (is_complex_value<Sum>)
-      value += Sum{__shfl_xor_sync(whole_warp, value.real, step), __shfl_xor_sync(whole_warp, value.imag, step)};
-    else
-      value += __shfl_xor_sync(whole_warp, value, step);
-  }
+template <class Sum, class Ring = Arithmetic<Sum>>
+__device__ Sum sum_across_lanes(Sum value, int step, int end, const Ring& ring = Ring()) {
+  for (; step < end; step *= 2) value = ring.add(value, from_partner(value, step));
   return value;
 }
 

@@ -19,14 +19,6 @@ static_assert(most_put_aside * most_put_aside * sharing_cost >= most_tile_entrie
 constexpr int warps = tile_threads / warp_size;
 
 template <class T>
-constexpr int pack_size = pack_elements(sizeof(T));
-
-template <class T>
-struct alignas(pack_size<T> * sizeof(T)) Pack {
-  T elements[pack_size<T>];
-};
-
-template <class T>
 struct Sums {
   SumOf<T> elements[pack_size<T>];
 };
@@ -55,10 +47,13 @@ __device__ void stage_entries(const Tile& tile, Staged<T>& staged) {
 }
 
 /// One pack of the sum of every `step`th entry's product, from `begin` on.
-template <class T>
-__device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int step, const DenseColumn& b) {
+template <class Ring, class T>
+__device__ Sums<T> accumulate(const Ring& ring, const Staged<T>& staged, int begin, int end, int step,
+                              const DenseColumn& b) {
   using Bits = Word<sizeof(Pack<T>)>;
-  Sums<T> sums{};
+  Sums<T> sums;
+#pragma unroll
+  for (SumOf<T>& sum : sums.elements) sum = ring.identity();
   [[maybe_unused]] std::uint64_t truths = 0;
   for (; begin < end; begin += loads_in_flight * step) {
     // Beyond the end, zero meets zero. Skipping those steps would let the compiler put each load beside its use.
@@ -77,7 +72,11 @@ __device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int s
       } else {
         const auto pack = bit_cast<Pack<T>>(loaded[k]);
 #pragma unroll
-        for (int j = 0; j < pack_size<T>; ++j) sums.elements[j] += value * to_sum(pack.elements[j]);
+        for (int j = 0; j < pack_size<T>; ++j) {
+          const SumOf<T> term = ring.multiply(value, to_sum(pack.elements[j]));
+          // Only a plain sum is left alone by those zeros.
+          sums.elements[j] = ring.add(sums.elements[j], Ring::is_arithmetic || i < end ? term : ring.identity());
+        }
       }
     }
   }
@@ -88,23 +87,25 @@ __device__ Sums<T> accumulate(const Staged<T>& staged, int begin, int end, int s
   return sums;
 }
 
-template <class T>
-__device__ void add_across_lanes(Sums<T>& sums, int step, int end) {
+template <class Ring, class T>
+__device__ void add_across_lanes(const Ring& ring, Sums<T>& sums, int step, int end) {
   for (; step < end; step *= 2) {
 #pragma unroll
-    for (SumOf<T>& sum : sums.elements) sum = sum_across_lanes(sum, step, 2 * step);
+    for (SumOf<T>& sum : sums.elements) sum = sum_across_lanes(sum, step, 2 * step, ring);
   }
 }
 
-template <class T>
+template <class Ring>
 __global__ void __launch_bounds__(tile_threads, resident_tiles)
     spmm_kernel(const __grid_constant__ TiledProduct product, int width, bool can_store_packs) {
+  using T = typename Ring::Element;
   __shared__ Staged<T> staged;
   __shared__ Tile::Offsets offsets;
   __shared__ Sums<T> warp_sums[warps][warp_size];
   __shared__ std::uint16_t put_aside[most_put_aside];
   __shared__ int put_aside_count;
   const Tile tile(product);
+  const Ring ring(product.algebra);
   const int thread = threadIdx.x;
 
   tile.start_staging(offsets);
@@ -128,8 +129,8 @@ __global__ void __launch_bounds__(tile_threads, resident_tiles)
     const auto [begin, end] = exists ? tile.span(offsets, segment) : Tile::Span{};
     const bool is_long = (end - begin) * (end - begin) > longest_squared;
     if (is_long && (thread & (threads - 1)) == 0) put_aside[atomicAdd(&put_aside_count, 1)] = segment;
-    Sums<T> sums = accumulate(staged, begin + way, is_long ? begin : end, ways, b);
-    add_across_lanes(sums, width, threads);
+    Sums<T> sums = accumulate(ring, staged, begin + way, is_long ? begin : end, ways, b);
+    add_across_lanes(ring, sums, width, threads);
     if (!exists || is_long || way != 0) continue;
 
     if (can_store_packs && tile.is_whole_row(segment)) {
@@ -150,13 +151,15 @@ __global__ void __launch_bounds__(tile_threads, resident_tiles)
   for (int i = 0; i < put_aside_count; ++i) {
     const int segment = put_aside[i];
     const auto [begin, end] = has_columns ? tile.span(offsets, segment) : Tile::Span{};
-    Sums<T> sums = accumulate(staged, begin + (thread >> width_shift), end, tile_threads >> width_shift, b);
-    add_across_lanes(sums, width, warp_size);
+    Sums<T> sums = accumulate(ring, staged, begin + (thread >> width_shift), end, tile_threads >> width_shift, b);
+    add_across_lanes(ring, sums, width, warp_size);
     warp_sums[thread / warp_size][thread % warp_size] = sums;
     __syncthreads();
     if (thread < width * pack_size<T> && panel_col + thread < out.cols) {
-      SumOf<T> sum{};
-      for (const auto& lanes : warp_sums) sum += lanes[thread / pack_size<T>].elements[thread % pack_size<T>];
+      SumOf<T> sum = ring.identity();
+      for (const auto& lanes : warp_sums) {
+        sum = ring.add(sum, lanes[thread / pack_size<T>].elements[thread % pack_size<T>]);
+      }
       tile.store<T>(segment, panel_col + thread, sum);
     }
     __syncthreads();
@@ -167,12 +170,12 @@ __global__ void __launch_bounds__(tile_threads, resident_tiles)
 
 void multiply_packed_rows(const Context& context, const TiledProduct& product) {
   const View& out = product.scaling.out;
-  visit_element_type(product.a.type, [&]<class T>() {
+  visit_ring(product.algebra, product.a.type, [&]<class Ring>() {
+    using T = typename Ring::Element;
     const auto packs = static_cast<unsigned>(ceil_div(out.cols, pack_size<T>));
     const int width = std::min<int>(warp_size, std::bit_ceil(packs));
-    const bool can_store_packs =
-        product.scaling.is_plain() && out.has_aligned_rows(sizeof(Pack<T>)) && out.cols % pack_size<T> == 0;
-    launch(context, spmm_kernel<T>, dim3(product.tiles, ceil_div(packs, width)), tile_threads, product, width,
+    const bool can_store_packs = product.scaling.is_plain() && is_in_packs(out);
+    launch(context, spmm_kernel<Ring>, dim3(product.tiles, ceil_div(packs, width)), tile_threads, product, width,
            can_store_packs);
   });
 }

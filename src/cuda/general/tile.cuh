@@ -3,10 +3,21 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "core/general/backend.hpp"
 #include "cuda/general/launch.cuh"
 #include "cuda/general/tiling.hpp"
 
 namespace spmul::general::device {
+
+struct Tiling final : Analysis {
+  int spacing = 0;
+  std::int64_t tiles = 0;
+  int split_rows = 0;
+  Buffer cuts, low_offsets;
+  Buffer finishers;  ///< For each split row, the tile in which it ends.
+
+  [[nodiscard]] std::size_t bytes() const override { return cuts.bytes() + low_offsets.bytes() + finishers.bytes(); }
+};
 
 struct TiledProduct {
   Csr a;
@@ -16,6 +27,7 @@ struct TiledProduct {
   const std::uint16_t* low_offsets;  ///< The low bits of a's offsets, which are all that a tile needs.
   std::int64_t tiles;
   void* parts;  ///< Sums for split rows, as [tile][Part][column].
+  Algebra algebra;
 
   /// The row that a tile finishes for earlier ones, and the row that it leaves to later ones.
   enum Part { head, tail, parts_per_tile };
@@ -31,6 +43,20 @@ void multiply_columns(const Context& context, const TiledProduct& product);
 
 /// The elements of a row that one thread loads at once. More than 8 would cost too many registers for their sums.
 constexpr int pack_elements(int element_bytes) { return std::min(8, 16 / element_bytes); }
+
+template <class T>
+inline constexpr int pack_size = pack_elements(sizeof(T));
+
+template <class T>
+struct alignas(pack_size<T> * sizeof(T)) Pack {
+  T elements[pack_size<T>];
+};
+
+/// Whether each row is whole packs, contiguous and aligned.
+inline bool is_in_packs(const View& view) {
+  const int size = size_of(view.type), pack = pack_elements(size);
+  return view.has_aligned_rows(pack * size) && view.cols % pack == 0;
+}
 
 /// The rows of b must be contiguous, aligned to a pack, and readable up to the end of their last pack.
 void multiply_packed_rows(const Context& context, const TiledProduct& product);
@@ -81,6 +107,7 @@ class Tile {
       : product_(product), begin_(load_cut(product.cuts + blockIdx.x)), end_(load_cut(product.cuts + blockIdx.x + 1)) {}
 
   __device__ int entries() const { return static_cast<int>(end_.position - begin_.position); }
+  __device__ std::int64_t first_position() const { return begin_.position; }
   __device__ int segments() const { return end_.row - begin_.row + end_.splits_row; }
   __device__ int row(int segment) const { return begin_.row + segment; }
   __device__ const std::int32_t* columns() const { return settled(product_.a.columns + begin_.position); }

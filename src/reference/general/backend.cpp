@@ -116,10 +116,12 @@ OwnedCsr GeneralBackend::from_dense(const Context& context, const View& dense) c
   return assemble(context, dense.type, dense.rows, dense.cols, std::move(entries));
 }
 
-void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, const View& dense) const {
+void GeneralBackend::to_dense(const Context& /*context*/, const Csr& matrix, const View& dense,
+                              Factor background) const {
   visit_element_type(matrix.type, [&]<class T>() {
     for (std::int64_t row = 0; row < dense.rows; ++row) {
-      for (std::int64_t col = 0; col < dense.cols; ++col) dense.at<T>(0, row, col) = T{};
+      for (std::int64_t col = 0; col < dense.cols; ++col)
+        background.store(dense.data, dense.type, dense.offset(0, row, col));
     }
     for_each_entry(matrix, [&](std::int64_t row, std::int64_t at) {
       dense.at<T>(0, row, matrix.columns[at]) = matrix.values_as<T>()[at];
@@ -153,6 +155,14 @@ OwnedCsr GeneralBackend::add(const Context& context, const Csr& a, const Csr& b)
   return assemble(context, a.type, a.rows, a.cols, std::move(entries));
 }
 
+OwnedCsr GeneralBackend::select(const Context& context, const Csr& matrix, std::int64_t* flags) const {
+  std::vector<Entry> entries;
+  for_each_entry(matrix, [&](std::int64_t row, std::int64_t at) {
+    if (flags[at] != 0) entries.push_back({row, matrix.columns[at], element(matrix.values, matrix.type, at)});
+  });
+  return assemble(context, matrix.type, matrix.rows, matrix.cols, std::move(entries));
+}
+
 void GeneralBackend::combine(const Context& /*context*/, const Combination& combination) const {
   visit_wide_type(combination.type, [&]<class Wide>() {
     for (std::int64_t row = 0; row < combination.out.rows; ++row) {
@@ -162,13 +172,15 @@ void GeneralBackend::combine(const Context& /*context*/, const Combination& comb
 }
 
 void GeneralBackend::multiply_dense(const Context& /*context*/, const Csr& a, const Analysis* /*analysis*/,
-                                    const View& b, const Scaling& scaling) const {
-  visit_element_type(a.type, [&]<class T>() {
+                                    const View& b, const Scaling& scaling, const Algebra& algebra) const {
+  visit_ring(algebra, a.type, [&]<class Ring>() {
+    using T = typename Ring::Element;
+    const Ring ring(algebra);
     for (std::int64_t row = 0; row < a.rows; ++row) {
       for (std::int64_t col = 0; col < b.cols; ++col) {
-        SumOf<T> sum{};
+        auto sum = ring.identity();
         for (std::int64_t at = a.offsets[row]; at < a.offsets[row + 1]; ++at) {
-          sum += to_sum(a.values_as<T>()[at]) * to_sum(b.at<T>(0, a.columns[at], col));
+          sum = ring.add(sum, ring.multiply(to_sum(a.values_as<T>()[at]), to_sum(b.at<T>(0, a.columns[at], col))));
         }
         scaling.store<T>(row, col, sum);
       }
@@ -176,20 +188,23 @@ void GeneralBackend::multiply_dense(const Context& /*context*/, const Csr& a, co
   });
 }
 
-OwnedCsr GeneralBackend::multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type,
-                                         std::size_t /*scratch_bytes*/) const {
-  OwnedCsr result(context, type, a.rows, b.cols);
+SparseResult GeneralBackend::multiply_sparse(const Context& context, const SparseProduct& product) const {
+  const Csr &a = product.a, &b = product.b;
+  OwnedCsr result(context, product.type, a.rows, b.cols);
   auto* offsets = result.offsets.data<std::int64_t>();
   offsets[0] = 0;
   for (std::int64_t row = 0; row < a.rows; ++row) offsets[row + 1] = offsets[row] + product_row_length(a, b, row);
   result.allocate_entries(context, offsets[a.rows]);
 
-  visit_element_type(type, [&]<class T>() {
-    using Sum = SumOf<T>;
+  visit_ring(product.algebra, product.type, [&]<class Ring>() {
+    using T = typename Ring::Element;
+    using Sum = typename Ring::Sum;
+    const Ring ring(product.algebra);
     for (std::int64_t row = 0; row < a.rows; ++row) {
       std::map<std::int32_t, Sum> sums;
       for_each_product(a, b, row, [&](std::int64_t i, std::int64_t j) {
-        sums[b.columns[j]] += a.values_as<Sum>()[i] * b.values_as<Sum>()[j];
+        Sum& sum = sums.try_emplace(b.columns[j], ring.identity()).first->second;
+        sum = ring.add(sum, ring.multiply(a.values_as<Sum>()[i], b.values_as<Sum>()[j]));
       });
       std::int64_t at = offsets[row];
       for (const auto& [col, sum] : sums) {
@@ -198,7 +213,49 @@ OwnedCsr GeneralBackend::multiply_sparse(const Context& context, const Csr& a, c
       }
     }
   });
-  return result;
+  return {std::move(result), nullptr};
+}
+
+Buffer GeneralBackend::multiply_again(const Context& context, const SparseProduct& product, const Csr& /*pattern*/,
+                                      const Analysis* /*plan*/) const {
+  return multiply_sparse(context, product).matrix.values;
+}
+
+void GeneralBackend::sample_dense(const Context& /*context*/, const Sampling<View>& sampling,
+                                  const Analysis* /*analysis*/) const {
+  const View &a = sampling.a, &b = sampling.b;
+  visit_element_type(a.type, [&]<class T>() {
+    for_each_entry(sampling.pattern, [&](std::int64_t row, std::int64_t at) {
+      SumOf<T> sum{};
+      for (std::int64_t k = 0; k < a.cols; ++k) {
+        sum += to_sum(a.at<T>(0, row, k)) * to_sum(b.at<T>(0, sampling.pattern.columns[at], k));
+      }
+      static_cast<T*>(sampling.values)[at] = from_sum<T>(sum);
+    });
+  });
+}
+
+void GeneralBackend::sample_sparse(const Context& /*context*/, const Sampling<Csr>& sampling, const Algebra& algebra,
+                                   std::int64_t* flags) const {
+  const Csr &a = sampling.a, &b = sampling.b;
+  visit_sum_ring(algebra, a.type, [&]<class Ring>() {
+    using Sum = typename Ring::Sum;
+    const Ring ring(algebra);
+    for_each_entry(sampling.pattern, [&](std::int64_t row, std::int64_t at) {
+      const std::int32_t col = sampling.pattern.columns[at];
+      const std::int32_t* last = b.columns + b.offsets[col + 1];
+      Sum sum = ring.identity();
+      bool has_terms = false;
+      for (std::int64_t i = a.offsets[row]; i < a.offsets[row + 1]; ++i) {
+        const std::int32_t* found = std::lower_bound(b.columns + b.offsets[col], last, a.columns[i]);
+        if (found == last || *found != a.columns[i]) continue;
+        sum = ring.add(sum, ring.multiply(a.values_as<Sum>()[i], b.values_as<Sum>()[found - b.columns]));
+        has_terms = true;
+      }
+      static_cast<Sum*>(sampling.values)[at] = sum;
+      if (flags != nullptr) flags[at] = has_terms ? 1 : 0;
+    });
+  });
 }
 
 }  // namespace spmul::reference

@@ -7,7 +7,7 @@ import pytest
 import spmul
 from spmul._bench import general
 
-SUITES = ["spmv", "spmm", "spgemm", "integers", "first-call"]
+SUITES = ["spmv", "spmm", "spgemm", "integers", "first-call", "repeat", "sddmm", "edges"]
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,8 @@ def test_each_suite_races_its_rivals(command, device, tmp_path):
     assert command("bench", *SUITES, "--seconds", 0.001, "--device", device, "-o", tmp_path / "b.json")[0] == 0
     rivals = {row["suite"]: set(row["speedups"]) for row in json.loads((tmp_path / "b.json").read_text())["results"]}
     peers = {"PyTorch", "SciPy"} if device == "cpu" else {"PyTorch"}
-    assert [rivals[suite] for suite in SUITES] == [peers, peers, peers, {"spmul fp32"}, {"a later call", *peers}]
+    assert [rivals[suite] for suite in SUITES[:5]] == [peers, peers, peers, {"spmul fp32"}, {"a later call", *peers}]
+    assert [rivals[suite] for suite in SUITES[5:]] == [{"a first product"}, {"PyTorch"}, {"PyTorch"}]
 
 
 def test_a_weight_with_no_pattern_races_dense(command, device, tmp_path):
@@ -34,7 +35,6 @@ def test_other_types_can_be_raced(command):
 
 
 def test_a_wrong_product_is_not_timed(command, monkeypatch):
-
     monkeypatch.setattr(spmul.SparseMatrix, "__matmul__", lambda a, b: spmul.matmul(a, b, alpha=2))
     status, _, errors = command("bench", "spmv", "spgemm", "--seconds", 0.001, "--device", "cpu")
     assert (status, errors.count("results are wrong")) == (1, 6)

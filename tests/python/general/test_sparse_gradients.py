@@ -11,6 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import spmul
 from derivatives import DERIVATIVES, TRACES, assert_agree, backward, double_backward, dual_numbers, late_vjp
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+
 
 @pytest.fixture
 def draw(device):
@@ -38,8 +40,47 @@ def a_matrix_of_integers_from_scipy(draw):
     return lambda x: spmul.matmul(x, a, out_dtype=torch.float32), lambda x: x @ d.float(), [draw(2, 3) / 4]
 
 
+def values_that_learn(draw):
+    keep = draw(3, 4) > -0.2
+    a, places = spmul.as_sparse(keep.to_sparse_csc()), keep.nonzero(as_tuple=True)
+
+    def formula(m, x):
+        return m.T @ (m @ x) + (x.T @ m.T).sum()
+
+    return (
+        lambda v, x: formula(a.with_values(v), x),
+        lambda v, x: formula(v.new_zeros(3, 4).index_put(places, v), x),
+        [draw(a.nnz), draw(4, 2)],
+    )
+
+
+def attention(draw):
+    keep = draw(3, 4) > -0.2
+    a = spmul.as_sparse(keep)
+
+    def ours(q, k):
+        scores = spmul.sddmm(a, q, k.T)
+        weights = scores.with_values(scores.values.exp()) * 2
+        return weights.multiply(1 / (1 + weights.sum(1))[:, None]) @ k
+
+    def dense(q, k):
+        weights = (q @ k.T).exp() * keep * 2
+        return weights / (1 + weights.sum(1))[:, None] @ k
+
+    return ours, dense, [draw(3, 2), draw(4, 2)]
+
+
+CASES = [
+    vectors_on_either_side,
+    a_batch_with_every_option,
+    a_matrix_of_integers_from_scipy,
+    values_that_learn,
+    attention,
+]
+
+
 @pytest.mark.parametrize("use", DERIVATIVES + TRACES)
-@pytest.mark.parametrize("case", [vectors_on_either_side, a_batch_with_every_option, a_matrix_of_integers_from_scipy])
+@pytest.mark.parametrize("case", CASES)
 def test_derivatives_and_traces_are_the_dense_formulas(draw, case, use):
     assert_agree(use, *case(draw))
 
@@ -63,28 +104,70 @@ def test_sparse_tensors_and_a_sparse_c_are_constants(draw, use):
     )
 
 
-def test_a_sparse_tensor_that_wants_a_gradient_is_refused(draw):
-    tensor, x = draw(3, 3).to_sparse().requires_grad_(), draw(3, 3)
-    a, constant = spmul.as_sparse(tensor), spmul.as_sparse(x)
-    calls = [
-        lambda: spmul.matmul(tensor, x),
-        lambda: spmul.matmul(x, tensor),
-        lambda: spmul.matmul(constant, x, beta=1, c=tensor),
-        lambda: constant @ tensor,
-        lambda: a.T @ x,
-        lambda: copy.deepcopy(a) @ x,
-    ]
-    for call in calls:
-        with pytest.raises(spmul.GradientError, match="sparse tensor that requires a gradient"):
-            call()
-    with torch.no_grad():
-        torch.testing.assert_close(a @ x, tensor.to_dense() @ x)
+FORMULAS = {
+    "products": lambda a, b, x: x.mH @ a.H + (b.T.H @ x).T,
+    "sparse product": lambda a, b, x: spmul.matmul(a.H, b, alpha=2, beta=3, c=a).values,
+    "masked product": lambda a, b, x: spmul.matmul(a, b.T, mask=b).to_dense(),
+    "sddmm": lambda a, b, x: spmul.sddmm(a.T, x * a.sum(), x.mH).H.values,
+    "algebra": lambda a, b, x: (a - b.T / 2).multiply(b).diagonal(1).sum() + (a + a + x[:, :1]) * (-b).sum(0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_gradcheck_and_gradgradcheck(draw, formula, dtype):
+    a, b = (spmul.as_sparse(draw(4, 4) > -0.1) for _ in "ab")
+    operands = [draw(*shape, dtype=dtype).requires_grad_() for shape in ([a.nnz], [b.nnz], [4, 2])]
+
+    def f(u, v, x):
+        return FORMULAS[formula](a.with_values(u), b.with_values(v), x)
+
+    assert torch.autograd.gradcheck(f, operands, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(f, operands, fast_mode=True)
+
+
+@pytest.mark.parametrize("semiring", ["min_plus", "max_times"])
+def test_an_extremum_has_the_derivatives_of_its_winning_term(draw, semiring):
+    keep = draw(4, 5) > -0.2
+    keep[2] = False
+    a = spmul.as_sparse(keep)
+    operands = [draw(*shape, dtype=torch.float64).requires_grad_() for shape in ([a.nnz], [2, 5, 3])]
+
+    def f(v, x):
+        left = spmul.matmul(a.with_values(v), x, semiring=semiring)
+        right = spmul.matmul(x[0, :, 0], a.with_values(v).T, semiring=semiring)
+        return (left + right[:, None]).nan_to_num(posinf=0, neginf=0)
+
+    assert torch.autograd.gradcheck(f, operands, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(f, operands, fast_mode=True)
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2, 2], [2, 0, 2, 1], [2, 0, 2, 0]], ids=["sorted", "unsorted", "repeated"])
+def test_gradients_reach_a_tensors_own_entries(draw, rows):
+    data, x = draw(4).requires_grad_(), draw(3, 2)
+    places = torch.tensor([rows, [2, 1, 0, 1]], device=x.device)
+    dense = data.new_zeros(3, 3).index_put(tuple(places), data, accumulate=True)
+    coo = torch.sparse_coo_tensor(places, data, (3, 3), check_invariants=True)
+
+    def gradient(matrix):
+        return torch.autograd.grad((matrix @ x).sin().sum(), data, retain_graph=True)
+
+    for source in (coo, dense, (data, places), spmul.as_sparse(coo).to_torch(layout="csr")):
+        torch.testing.assert_close(gradient(spmul.as_sparse(source)), gradient(dense))
+
+
+def test_a_sparse_tensor_as_it_is_gets_its_gradient(draw):
+    tensor, x = (d := draw(3, 3).relu()).to_sparse_csr().requires_grad_(), draw(3, 2)
+    spmul.matmul(tensor, x).sum().backward()
+    torch.testing.assert_close(tensor.grad.to_dense(), x.sum(1) * (d != 0))
 
 
 def test_a_tangent_is_never_dropped_in_silence(draw):
     a = spmul.as_sparse(draw(3, 3))
     with pytest.raises(spmul.GradientError, match="sparse out"):
         dual_numbers(lambda x: spmul.matmul(a, x, out=copy.copy(a)), [draw(3, 3)])
+    with pytest.raises(spmul.GradientError, match="minimum or maximum"):
+        spmul.matmul(a.with_values(a.values.requires_grad_()), a, semiring="min_plus")
     with pytest.raises(spmul.GradientError, match="derivative"):
         dual_numbers(lambda alpha: spmul.matmul(a, draw(3), alpha=alpha), [draw()])
     with pytest.raises(spmul.GradientError, match="derivative"):

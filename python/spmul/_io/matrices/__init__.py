@@ -10,8 +10,9 @@ from spmul._core.arrays import find_library, type_of
 from spmul._core.errors import ArgumentError, DTypeError, FormatError
 from spmul._core.extras import require
 from spmul._general.foreign import is_foreign
-from spmul._general.matrix import SparseMatrix, as_sparse
+from spmul._general.matrix import SparseMatrix
 from spmul._general.promotion import widened
+from spmul._general.sources import as_sparse
 from spmul._io.atomic import check_writable
 from spmul._io.paths import accessing
 
@@ -45,7 +46,8 @@ def check_name(path: Path) -> None:
 def _storable(m: Any) -> Any:
     """As a SciPy sparse array or a NumPy array, of a type that the files have."""
     if isinstance(m, SparseMatrix) or is_foreign(m):
-        return as_sparse(m).to_scipy()
+        matrix = as_sparse(m)
+        return (matrix if matrix.ndim == 2 else matrix._with_ndim(2).T).to_scipy()
     if (library := find_library(m)) is None:
         raise DTypeError(f"m is a {type(m).__name__}; expected a SparseMatrix, or a sparse or dense array")
     array = np.asarray(library.to_numpy(library.readable(library.detached(m), "m")))

@@ -17,7 +17,7 @@ struct Range {
   std::int64_t row_count, begin, end;
 };
 
-template <class Sum>
+template <class Ring, class Sum>
 void expand(const Context& context, const Factors& factors, Range range, const LooseEntries& entries, Sum* terms) {
   std::uint64_t* keys = entries.keys.data();
   for_each_index(context, entries.count, [=, format = entries.format] __device__(std::int64_t i) {
@@ -28,7 +28,8 @@ void expand(const Context& context, const Factors& factors, Range range, const L
     const std::int64_t in_a = range_holding(factors.products_before, a.offsets[row], a.offsets[row + 1], product);
     const std::int64_t in_b = b.offsets[a.columns[in_a]] + product - factors.products_before[in_a];
     keys[i] = format.key(index, b.columns[in_b]);
-    terms[i] = static_cast<const Sum*>(a.values)[in_a] * static_cast<const Sum*>(b.values)[in_b];
+    terms[i] = Ring(factors.algebra)
+                   .multiply(static_cast<const Sum*>(a.values)[in_a], static_cast<const Sum*>(b.values)[in_b]);
   });
 }
 
@@ -36,8 +37,10 @@ OwnedCsr multiply_range(const Context& context, const Factors& factors, Range ra
   const Type type = factors.a.type;
   LooseEntries entries(context, range.row_count, factors.b.cols, range.end - range.begin);
   const Buffer terms(context, entries.count, size_of(type));
-  visit_sum_type(type, [&]<class Sum>() { expand(context, factors, range, entries, terms.data<Sum>()); });
-  return assemble(context, std::move(entries), type, terms.data());
+  visit_sum_ring(factors.algebra, type, [&]<class Ring>() {
+    expand<Ring>(context, factors, range, entries, terms.data<typename Ring::Sum>());
+  });
+  return assemble(context, std::move(entries), type, terms.data(), factors.algebra);
 }
 
 /// A range with more products than `most` is a single row, and is added up in parts. The parts grow with the row, or
@@ -49,7 +52,7 @@ OwnedCsr multiply_in_parts(const Context& context, const Factors& factors, const
   while (part.end < range.end) {
     part.begin = part.end;
     part.end = std::min(range.end, part.begin + std::max(most, sum.entries));
-    sum = add(context, sum.view(), multiply_range(context, factors, part).view());
+    sum = add(context, sum.view(), multiply_range(context, factors, part).view(), factors.algebra);
   }
   return sum;
 }
@@ -72,8 +75,10 @@ HeavyRows::HeavyRows(const Context& context, const Factors& factors, RowList lis
   if (list.count == 0) return;
   // Atomics made the list, and the rounding depends on how the rows fall into slices.
   std::vector<std::int32_t> rows = read_back(context, list.rows, list.count);
-  std::sort(rows.begin(), rows.end());
-  copy_bytes(context, list.rows, rows.data(), rows.size() * sizeof(std::int32_t));
+  if (!std::is_sorted(rows.begin(), rows.end())) {  // A repeat finds it sorted, and must not write to the plan.
+    std::sort(rows.begin(), rows.end());
+    copy_bytes(context, list.rows, rows.data(), rows.size() * sizeof(std::int32_t));
+  }
   const Scratch<std::int64_t> device_starts(context, list.count + 1);
   find_starts(context, factors, list, device_starts.data());
   const std::vector<std::int64_t> starts = read_back(context, device_starts.data(), rows.size() + 1);
@@ -101,7 +106,7 @@ void HeavyRows::write_entries(const Context& context, Unfinished result) const {
     for_each_index(context, matrix.entries, [=, rows = slice.rows] __device__(std::int64_t i) {
       const std::int64_t index = row_holding(matrix, i);
       const std::int64_t position = result.offsets[rows[index]] + i - matrix.offsets[index];
-      result.columns[position] = matrix.columns[i];
+      if (result.columns != nullptr) result.columns[position] = matrix.columns[i];
       copy_element(matrix.type, result.values, position, matrix.values, i);
     });
   }

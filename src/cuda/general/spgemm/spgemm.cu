@@ -79,49 +79,73 @@ void require_may_fit(const Context& context, std::uint64_t fewest_entries, Type 
        std::fixed, std::setprecision(2), bytes / 1e9, " GB, which is more than there is on ", context.queue.device);
 }
 
-void narrow_values(const Context& context, OwnedCsr& matrix, Type type) {
-  if (matrix.type == type) return;
-  Buffer narrowed(context, matrix.entries, size_of(type));
-  const View to = row_major_view(narrowed.data(), type, 1, matrix.entries);
-  combine(context, Combination::cast(matrix.view().value_view(), to));
-  matrix.values = std::move(narrowed);
-  matrix.type = type;
+Buffer narrowed(const Context& context, Buffer sums, std::int64_t entries, Type type) {
+  if (sum_type(type) == type) return sums;
+  Buffer values(context, entries, size_of(type));
+  combine(context, Combination::cast(row_major_view(sums.data(), sum_type(type), 1, entries),
+                                     row_major_view(values.data(), type, 1, entries)));
+  return values;
 }
+
+/// Which rows go to which teams.
+struct Plan final : Analysis {
+  Buffer products_before, rows;
+  TeamRows teams{};
+  RowList heavy{};
+
+  [[nodiscard]] std::size_t bytes() const override { return products_before.bytes() + rows.bytes(); }
+};
 
 }  // namespace
 
-OwnedCsr multiply_sparse(const Context& context, const Csr& a, const Csr& b, Type type, std::size_t scratch_bytes) {
-  const Scratch<std::int64_t> products_before(context, a.entries + 1);
-  count_products(context, a, b, products_before.data());
-  const Factors factors{a, b, products_before.data()};
+SparseResult multiply_sparse(const Context& context, const SparseProduct& product) {
+  const Csr &a = product.a, &b = product.b;
+  auto plan = std::make_unique<Plan>();
+  plan->products_before = Buffer(context, a.entries + 1, sizeof(std::int64_t));
+  count_products(context, a, b, plan->products_before.data<std::int64_t>());
+  const Factors factors{a, b, plan->products_before.data<std::int64_t>(), product.algebra};
 
   OwnedCsr result(context, a.type, a.rows, b.cols);
   Unfinished unfinished{result.offsets.data<std::int64_t>()};
-  const Scratch<std::int32_t> rows(context, list_count * list_capacity(a));
+  plan->rows = Buffer(context, list_count * list_capacity(a), sizeof(std::int32_t));
+  auto* rows = plan->rows.data<std::int32_t>();
   const Scratch<Census> device_census(context, 1);
   fill_bytes(context, device_census.data(), 0, sizeof(Census));
   launch(context, take_census, ceil_div(a.rows, census_threads), census_threads, factors,
-         cuda::card(context.queue.device.index).multiprocessors, device_census.data(), rows.data(), unfinished.offsets);
+         cuda::card(context.queue.device.index).multiprocessors, device_census.data(), rows, unfinished.offsets);
   Census census = read_back(context, device_census.data());
   require_may_fit(context, census.fewest_entries, a.type);
-  const auto list = [&](int index) { return RowList{rows.data() + index * list_capacity(a), census.rows[index]}; };
-  TeamRows lists{};
-  for (int kind = 0; kind < team_kinds; ++kind) lists[kind] = list(kind);
+  const auto list = [&](int index) { return RowList{rows + index * list_capacity(a), census.rows[index]}; };
+  for (int kind = 0; kind < team_kinds; ++kind) plan->teams[kind] = list(kind);
 
-  count_columns(context, factors, lists, unfinished, {list(heavy).rows, device_census.data()->rows + heavy});
-  if (lists[largest_team].count > 0 && !fits_bitmap(b)) census = read_back(context, device_census.data());
-  const HeavyRows heavy_rows(context, factors, list(heavy), scratch_bytes);
+  count_columns(context, factors, plan->teams, unfinished, {list(heavy).rows, device_census.data()->rows + heavy});
+  if (plan->teams[largest_team].count > 0 && !fits_bitmap(b)) census = read_back(context, device_census.data());
+  plan->heavy = list(heavy);
+  const HeavyRows heavy_rows(context, factors, plan->heavy, product.scratch_bytes);
   heavy_rows.write_lengths(context, unfinished);
   counts_to_offsets(context, unfinished.offsets, a.rows);
 
   result.allocate_entries(context, read_back(context, unfinished.offsets + a.rows));
   unfinished.columns = result.columns.data<std::int32_t>();
   unfinished.values = result.values.data();
-  list_columns(context, factors, lists, unfinished);
-  sum_values(context, factors, lists, unfinished);
+  list_columns(context, factors, plan->teams, unfinished);
+  sum_values(context, factors, plan->teams, unfinished);
   heavy_rows.write_entries(context, unfinished);
-  narrow_values(context, result, type);
-  return result;
+  result.values = narrowed(context, std::move(result.values), result.entries, product.type);
+  result.type = product.type;
+  for (Buffer* kept : {&plan->products_before, &plan->rows}) kept->forget_stream();
+  return {std::move(result), std::move(plan)};
+}
+
+Buffer multiply_again(const Context& context, const SparseProduct& product, const Csr& pattern, const Analysis& plan) {
+  const auto& known = static_cast<const Plan&>(plan);
+  const Factors factors{product.a, product.b, known.products_before.data<std::int64_t>(), product.algebra};
+  Buffer sums(context, pattern.entries, size_of(product.a.type));
+  auto* offsets = const_cast<std::int64_t*>(pattern.offsets);
+  sum_values(context, factors, known.teams, {offsets, const_cast<std::int32_t*>(pattern.columns), sums.data()});
+  HeavyRows(context, factors, known.heavy, product.scratch_bytes)
+      .write_entries(context, {offsets, nullptr, sums.data()});
+  return narrowed(context, std::move(sums), pattern.entries, product.type);
 }
 
 }  // namespace spmul::general::device

@@ -3,6 +3,7 @@
 // A row of the result goes to a team of threads that is sized to its number of products, and works in shared memory:
 // first to count its entries, then to list them in order, then to add up their values. A row that would hold up the
 // card, or that overflows shared memory, is "heavy": all of the card sorts its products, a slice at a time.
+// A repeat keeps the teams and the pattern, and takes only the last step.
 #pragma once
 
 #include <array>
@@ -15,6 +16,7 @@ struct Factors {
   Csr a, b;
   /// For each entry of a, and one past them: how many products the entries before it make.
   const std::int64_t* products_before;
+  Algebra algebra;
 
   [[nodiscard]] SPMUL_HOST_DEVICE std::int64_t first_product(std::int64_t row) const {
     return products_before[a.offsets[row]];
@@ -79,6 +81,7 @@ class HeavyRows {
   HeavyRows(const Context& context, const Factors& factors, RowList list, std::size_t scratch_bytes);
 
   void write_lengths(const Context& context, Unfinished result) const;
+  /// Null columns are not written.
   void write_entries(const Context& context, Unfinished result) const;
 
  private:

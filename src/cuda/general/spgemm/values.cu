@@ -8,13 +8,14 @@ namespace spmul::general::device {
 namespace {
 
 /// `columns` and `sums` may be in either kind of memory.
-template <int Kind, class Sum>
+template <class Ring, int Kind, class Sum>
 __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std::int64_t row, int length,
                            const std::int32_t* columns, Sum* sums) {
   using Walk = ProductWalk<Kind>;
+  const Ring ring(factors.algebra);
   const bool has_repeats = factors.products(row) != length, is_in_order = factors.a.length(row) == 1;
   // The walk meets once before its first batch, which orders this before the additions.
-  for (int i = Team<Kind>::rank(); has_repeats && i < length; i += Team<Kind>::size) sums[i] = Sum{};
+  for (int i = Team<Kind>::rank(); has_repeats && i < length; i += Team<Kind>::size) sums[i] = ring.identity();
 
   const auto add_batch = [&](const typename Walk::Batch& batch) {
     Sum terms[Walk::depth];
@@ -24,7 +25,7 @@ __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std:
 #pragma unroll
     for (int k = 0; k < Walk::depth; ++k) {
       const auto& p = batch.mine[k];
-      terms[k] = factors.a.values_as<Sum>()[p.in_a] * factors.b.values_as<Sum>()[p.in_b];
+      terms[k] = ring.multiply(factors.a.values_as<Sum>()[p.in_a], factors.b.values_as<Sum>()[p.in_b]);
       slots[k] = is_in_order ? p.number : has_no_gaps ? p.column - first_column : 0;
     }
     // The searches go in step, so that their loads overlap.
@@ -37,7 +38,7 @@ __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std:
     if (!has_repeats) {
 #pragma unroll
       for (int k = 0; k < Walk::depth; ++k) {
-        if (batch.mine[k].exists) sums[slots[k]] = Sum{} + terms[k];
+        if (batch.mine[k].exists) sums[slots[k]] = ring.add(ring.identity(), terms[k]);
       }
       return;
     }
@@ -49,7 +50,7 @@ __device__ void accumulate(ProductWalk<Kind>& walk, const Factors& factors, std:
       if (begin >= end) break;
       for (;; ++turn) {
         const bool is_last = walk.start_of(turn + 1) >= end;
-        if (turn == my_turn) sums[slots[k]] += terms[k];
+        if (turn == my_turn) sums[slots[k]] = ring.add(sums[slots[k]], terms[k]);
         Team<Kind>::sync();
         if (is_last) break;
       }
@@ -68,10 +69,11 @@ struct StagedRow {
   std::int32_t columns[capacity];
 };
 
-template <int Kind, class Sum>
+template <int Kind, class Ring>
 __global__ void __launch_bounds__(Team<Kind>::block_threads)
     values_kernel(const __grid_constant__ Factors factors, RowList list, Unfinished result) {
   using Threads = Team<Kind>;
+  using Sum = typename Ring::Sum;
   __shared__ StagedRow<Kind, Sum> staged_rows[Threads::per_block];
   const std::int32_t row = Threads::row_in(list);
   if (row == RowList::withdrawn) return;
@@ -82,17 +84,17 @@ __global__ void __launch_bounds__(Team<Kind>::block_threads)
   Sum* values = static_cast<Sum*>(result.values) + begin;
 
   if (Kind == largest_team && length > staged.capacity) {
-    return accumulate(staged.walk, factors, row, length, columns, values);
+    return accumulate<Ring>(staged.walk, factors, row, length, columns, values);
   }
   for (int i = Threads::rank(); i < length; i += Threads::size) staged.columns[i] = columns[i];
-  accumulate(staged.walk, factors, row, length, staged.columns, staged.sums);
+  accumulate<Ring>(staged.walk, factors, row, length, staged.columns, staged.sums);
   for (int i = Threads::rank(); i < length; i += Threads::size) values[i] = staged.sums[i];
 }
 
-template <class Sum>
+template <class Ring>
 void sum_values_as(const Context& context, const Factors& factors, const TeamRows& lists, Unfinished result) {
   for_each_team_kind([&]<int Kind>() {
-    launch(context, values_kernel<Kind, Sum>, Team<Kind>::blocks_for(lists[Kind]), Team<Kind>::block_threads, factors,
+    launch(context, values_kernel<Kind, Ring>, Team<Kind>::blocks_for(lists[Kind]), Team<Kind>::block_threads, factors,
            lists[Kind], result);
   });
 }
@@ -100,7 +102,8 @@ void sum_values_as(const Context& context, const Factors& factors, const TeamRow
 }  // namespace
 
 void sum_values(const Context& context, const Factors& factors, const TeamRows& lists, Unfinished result) {
-  visit_sum_type(factors.a.type, [&]<class Sum>() { sum_values_as<Sum>(context, factors, lists, result); });
+  visit_sum_ring(factors.algebra, factors.a.type,
+                 [&]<class Ring>() { sum_values_as<Ring>(context, factors, lists, result); });
 }
 
 }  // namespace spmul::general::device

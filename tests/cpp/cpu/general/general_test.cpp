@@ -90,7 +90,7 @@ class CpuGeneral : public EachSet {
   static Bytes product(const Backend& backend, const Csr& a, const View& b, Bytes out, bool is_by_rows, bool scales) {
     const View view = view_of(out, a.type, a.rows, b.cols, is_by_rows);
     const Scaling scaling = scales ? Scaling{view, {2, 2}, Factor::one(), view} : Scaling{view};
-    backend.multiply_dense(context(), a, backend.analyse(context(), a).get(), b, scaling);
+    backend.multiply_dense(context(), a, backend.analyse(context(), a).get(), b, scaling, {});
     return out;
   }
 
@@ -103,6 +103,18 @@ class CpuGeneral : public EachSet {
     const Bytes expected = product(oracle, a, b, out, is_by_rows, scales);
     EXPECT_TRUE(product(tested(), a, b, out, is_by_rows, scales) == expected)
         << "type " << static_cast<int>(a.type) << ", width " << width << ", variant " << variant;
+  }
+
+  static void check_sparse_product(SparseProduct product) {
+    const OwnedCsr expected = oracle.multiply_sparse(context(), product).matrix;
+    for (const std::size_t scratch : {ample_scratch, std::size_t{1}}) {
+      const Threads threads(3);
+      product.scratch_bytes = scratch;
+      auto [found, plan] = tested().multiply_sparse(context(), product);
+      expect_same(found, expected);
+      found.values = tested().multiply_again(context(), product, found.view(), plan.get());
+      expect_same(found, expected);
+    }
   }
 
  private:
@@ -153,11 +165,59 @@ TEST_P(CpuGeneral, EveryAccumulatorGivesTheBitsOfTheReference) {
       if (pattern.in_one_row > 0 && type != Type::fp32) continue;
       const OwnedCsr a = random_matrix(sum_type(type), {500, 200, pattern.band == 90 ? 4000 : 1500}, false);
       const OwnedCsr b = random_matrix(sum_type(type), pattern, false);
-      const OwnedCsr expected = oracle.multiply_sparse(context(), a.view(), b.view(), type, ample_scratch);
-      for (const std::size_t scratch : {ample_scratch, std::size_t{1}}) {
-        const Threads threads(3);
-        expect_same(tested().multiply_sparse(context(), a.view(), b.view(), type, scratch), expected);
+      check_sparse_product({a.view(), b.view(), type});
+      if (type == Type::fp32 || type == Type::uint64) {
+        check_sparse_product({a.view(), b.view(), type, 0, Algebra::of(Semiring::min_plus, type)});
       }
+    }
+  }
+}
+
+TEST_P(CpuGeneral, SampledProductsMatchTheReference) {
+  for (const Type type : types) {
+    const OwnedCsr pattern = random_matrix(type, {20, 30, 200});
+    const auto analysis = tested().analyse(context(), pattern.view());
+    for (const int depth : {0, 1, 3, 4, 8, 13, 16, 31, 64, 95}) {
+      Bytes a = random_values(type, 21 * (depth + 1)), b = random_values(type, 31 * (depth + 1));
+      const auto sampled = [&](const Backend& backend) {
+        Bytes values(pattern.entries * size_of(type));
+        const View left = view_of(a, type, 20, depth, true), right = view_of(b, type, 30, depth, depth % 2 == 0);
+        backend.sample_dense(context(), {pattern.view(), left, right, values.data()}, analysis.get());
+        return values;
+      };
+      EXPECT_TRUE(sampled(tested()) == sampled(oracle)) << static_cast<int>(type) << ", depth " << depth;
+    }
+  }
+}
+
+TEST_P(CpuGeneral, MaskedProductsMatchTheReference) {
+  const OwnedCsr mask = random_matrix(Type::fp32, {40, 50, 900});
+  const OwnedCsr a = random_matrix(Type::fp32, {40, 400, 900, 400, 500});
+  const OwnedCsr b = random_matrix(Type::fp32, {50, 400, 900, 400, 500});
+  for (const Semiring semiring : {Semiring::plus_times, Semiring::max_plus}) {
+    const auto masked = [&](const Backend& backend) {
+      std::vector<float> values(mask.entries);
+      std::vector<std::int64_t> flags(mask.entries + 1);
+      backend.sample_sparse(context(), {mask.view(), a.view(), b.view(), values.data()}, {semiring}, flags.data());
+      return backend.select(context(), mask.view().with_values(Type::fp32, values.data()), flags.data());
+    };
+    expect_same(masked(tested()), masked(oracle));
+  }
+}
+
+TEST_P(CpuGeneral, ExtremaOfEveryWidthMatchTheReference) {
+  for (const Type type : {Type::fp32, Type::fp64, Type::uint64}) {
+    const OwnedCsr a = random_matrix(type, {9, 30, 90});
+    for (const int width : {1, 2, 7, 16, 140}) {
+      Bytes b_memory = random_values(type, 31 * (width + 1));
+      const auto reduced = [&](const Backend& backend) {
+        Bytes out(10 * (width + 1) * size_of(type));
+        backend.multiply_dense(context(), a.view(), backend.analyse(context(), a.view()).get(),
+                               view_of(b_memory, type, 30, width, true), {view_of(out, type, 9, width, true)},
+                               Algebra::of(Semiring::max_plus, type));
+        return out;
+      };
+      EXPECT_TRUE(reduced(tested()) == reduced(oracle)) << static_cast<int>(type) << ", width " << width;
     }
   }
 }
@@ -171,8 +231,8 @@ TEST_P(CpuGeneral, ConversionsMatchTheReference) {
       Bytes found = random_values(type, 301 * 201), expected = found;
       const View dense = view_of(found, type, 300, 200, is_by_rows);
       expect_same(tested().from_dense(context(), dense), oracle.from_dense(context(), dense));
-      tested().to_dense(context(), a.view(), dense);
-      oracle.to_dense(context(), a.view(), view_of(expected, type, 300, 200, is_by_rows));
+      tested().to_dense(context(), a.view(), dense, {});
+      oracle.to_dense(context(), a.view(), view_of(expected, type, 300, 200, is_by_rows), {});
       EXPECT_TRUE(found == expected);
     }
   }

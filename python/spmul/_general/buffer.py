@@ -1,0 +1,123 @@
+"""What `torch.nn.Module` asks of a buffer, and the functions of PyTorch that take a general sparse matrix."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any, cast
+
+from spmul._core.arrays import destination, library_named
+from spmul._core.errors import ArgumentError
+from spmul._core.modules import imported
+from spmul._core.operand import SparseOperand
+from spmul._general.promotion import Kind, general_type, kind_of
+
+if TYPE_CHECKING:
+    from spmul._general.matrix import SparseMatrix
+
+
+def _is_pytorchs(value: object, class_name: str) -> bool:
+    return isinstance(value, getattr(imported("torch"), class_name, ()))
+
+
+@functools.cache
+def _spare_matrices(decorators: Any) -> None:
+    mark = decorators.mark_static_address
+
+    def mark_tensors(t: Any, *arguments: Any, **options: Any) -> None:
+        if not isinstance(t, ModuleBuffer):
+            mark(t, *arguments, **options)
+
+    decorators.mark_static_address = mark_tensors
+
+
+class ModuleBuffer(SparseOperand):
+    """The part of SparseMatrix that lets `register_buffer` take it."""
+
+    __slots__ = ()
+
+    _products = (*SparseOperand._products, "mm", "mv", "spmm", "_sparse_mm")
+    is_meta = False
+
+    def __hash__(self) -> int:
+        """Dynamo marks the address of each buffer as static, and raises for one that is no tensor.
+
+        It hashes each buffer just before, so this is the moment to tell it otherwise.
+        """
+        if hasattr(decorators := sys.modules.get("torch._dynamo.decorators"), "mark_static_address"):
+            _spare_matrices(decorators)
+        return id(self)
+
+    @property
+    def _matrix(self) -> SparseMatrix:
+        return cast("SparseMatrix", self)
+
+    def to(
+        self, device: Any = None, dtype: Any = None, non_blocking: bool = False, *, framework: str | None = None
+    ) -> SparseMatrix:
+        """The matrix on `device`, in `dtype`, and belonging to `framework` ("numpy", "torch" or "cupy").
+
+        Each is the present one by default, but a GPU or a type in PyTorch's spelling takes NumPy's matrix to PyTorch.
+        As for a tensor, the type may come first. The call always waits.
+        """
+        matrix = self._matrix
+        if _is_pytorchs(device, "dtype"):
+            device, dtype = None, device
+        names_torch = _is_pytorchs(dtype, "dtype") or (_is_pytorchs(device, "device") and device.type != "cpu")
+        if framework is None and names_torch and matrix._library.name == "numpy":
+            framework = "torch"
+        element = None if dtype is None else general_type(dtype, "dtype")
+        moved = matrix._moved(*destination(matrix._library, matrix.device if device is None else device, framework))
+        return moved if element in (None, moved._type) else moved.astype(dtype)
+
+    def cpu(self) -> SparseMatrix:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> SparseMatrix:
+        return self.to("cuda" if device is None else device, framework="torch")
+
+    def half(self) -> SparseMatrix:
+        return self.to(dtype="float16", framework="torch")
+
+    def bfloat16(self) -> SparseMatrix:
+        return self.to(dtype="bfloat16", framework="torch")
+
+    def float(self) -> SparseMatrix:
+        return self.to(dtype="float32", framework="torch")
+
+    def double(self) -> SparseMatrix:
+        return self.to(dtype="float64", framework="torch")
+
+    def is_floating_point(self) -> bool:
+        return kind_of(self._matrix._type) == Kind.real
+
+    def is_complex(self) -> bool:
+        return kind_of(self._matrix._type) == Kind.complex
+
+    def detach(self) -> SparseMatrix:
+        """The present contents, with no gradient, as PyTorch's. A state dict holds this."""
+        matrix = self._matrix
+        matrix = matrix._moved(library_named("torch"), matrix._gpu)
+        contents = matrix._shared[0]
+        if contents.values is not None:
+            contents = contents._replace(values=contents.values.detach().clone())
+        return matrix._view([contents], matrix._operation, matrix._layout, matrix._ndim)
+
+    def copy_(self, source: Any) -> SparseMatrix:
+        """Takes the pattern and the values of a matrix of its shape, and keeps its own type and device."""
+        from spmul._general.matrix import is_followed
+        from spmul._general.sources import as_sparse
+
+        matrix, source = self._matrix, as_sparse(source)
+        if source.shape != matrix.shape:
+            raise ArgumentError(f"source is {list(source.shape)}; expected {list(matrix.shape)}")
+        source = source.detach()._moved(matrix._library, matrix._gpu).to(dtype=matrix.dtype)
+        if not is_followed(followed := matrix._lent):
+            matrix._replace(source)
+            return matrix
+        if source.nnz != matrix.nnz:
+            raise ArgumentError(f"source has {source.nnz} entries; expected {matrix.nnz}, as the Parameter has")
+        unviewed = source._view(source._shared, source._operation ^ matrix._operation, source._layout)
+        followed.copy_(unviewed.values)  # type: ignore[union-attr]
+        matrix._shared[0] = unviewed._with(followed)._shared[0]
+        return matrix

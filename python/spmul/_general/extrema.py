@@ -1,0 +1,108 @@
+"""The operator for a minimum or a maximum with a dense tensor. Its derivative is that of the first term that wins."""
+
+import math
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spmul._core.arrays.torch_library import LIBRARY, TYPES
+from spmul._core.operators import define, define_product
+from spmul._general.batches import SEMIRINGS, NativeOptions, multiply_batches
+from spmul._general.matrix import SparseMatrix
+from spmul._general.operators import TAG, general_coordinates, key_of, native, values_of
+
+_TERMS_AT_ONCE = 1 << 24
+_ARGUMENTS = "Tensor dense, Tensor values, Tensor key, int base, SymInt rows, int semiring"
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor.new_zeros((1, *tensor.shape[1:]))])
+
+
+class _Extremum(NamedTuple):
+    """The view `base`, with `values`, times a dense matrix of their type."""
+
+    dense: Tensor
+    values: Tensor
+    key: Tensor
+    base: int
+    rows: int
+    semiring: int
+
+    @property
+    def multiplies(self) -> bool:
+        return self.semiring in (SEMIRINGS["min_times"], SEMIRINGS["max_times"])
+
+    def run(self) -> Tensor:
+        matrix = native(self.key, self.base, self.values)
+        options = NativeOptions(sum_type=TYPES[self.dense.dtype], semiring=self.semiring)
+        return multiply_batches(matrix, self.dense.detach(), options, LIBRARY, matrix.gpu).detach()  # type: ignore[no-any-return]
+
+    def describe(self) -> Tensor:
+        return self.dense.new_empty((self.rows, self.dense.shape[1]))
+
+    def saved(self, wanted: Container[str]) -> Container[str]:
+        return self._fields
+
+    def _winners(self) -> dict[str, tuple[Tensor, ...]]:
+        """For each element of the result, the indices of its term's factors. An empty sum's point at the padding."""
+        entry, column = general_winners(self.dense.detach(), self.values.detach(), *self[2:])
+        across = torch.arange(self.dense.shape[1], device=entry.device).expand_as(column)
+        return {"values": (entry,), "dense": (column, across)}
+
+    def _times_slope(self, change: Tensor, name: str, winners: Mapping[str, tuple[Tensor, ...]]) -> Tensor:
+        other = "dense" if name == "values" else "values"
+        return change * _padded(getattr(self, other))[winners[other]] if self.multiplies else change
+
+    def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
+        winners, found = self._winners(), {}
+        for name, index in winners.items():
+            if name in wanted:
+                rows, *rest = getattr(self, name).shape
+                terms = self._times_slope(dy, name, winners)
+                found[name] = terms.new_zeros((rows + 1, *rest)).index_put(index, terms, accumulate=True)[:rows]
+        return found
+
+    def tangents(self, given: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        winners = self._winners()
+        for name, tangent in given.items():
+            yield self._times_slope(_padded(tangent)[winners[name]], name, winners)
+
+    def stacked(self) -> None:
+        return None
+
+
+class _Winners(_Extremum):
+    """The entry that gives each element of the result, and below that its column. Both are one past the end if none."""
+
+    def run(self) -> Tensor:
+        best, entries, (depth, width) = _Extremum(*self).run(), len(self.values), self.dense.shape
+        rows, columns = general_coordinates(self.key, self.base, entries, self.dense.device)
+        found = torch.full_like(best, entries, dtype=torch.int64)
+        step = max(1, _TERMS_AT_ONCE // max(1, width))
+        for first in range(0, entries, step):
+            part = slice(first, first + step)
+            values, factors = self.values[part, None], self.dense[columns[part]]
+            terms = values * factors if self.multiplies else values + factors
+            wins = (terms == best[rows[part]]) | terms.isnan()
+            positions = torch.arange(first, first + len(terms), device=found.device)[:, None].where(wins, entries)
+            found.scatter_reduce_(0, rows[part, None].expand_as(positions), positions, "amin")
+        return torch.stack([found, torch.cat([columns, columns.new_full((1,), depth)])[found]])
+
+    def describe(self) -> Tensor:
+        return self.dense.new_empty((2, self.rows, self.dense.shape[1]), dtype=torch.int64)
+
+
+general_extremum = define_product(f"general_extremum({_ARGUMENTS}) -> Tensor", _Extremum, TAG)
+general_winners = define(f"general_winners({_ARGUMENTS}) -> Tensor", _Winners, TAG)
+
+
+def multiply(matrix: SparseMatrix, dense: Tensor, semiring: int, *, is_left: bool) -> Tensor:
+    matrix, axis = (matrix, -2 if dense.ndim > 1 else -1) if is_left else (matrix.T, -1)
+    moved = dense.movedim(axis, 0)
+    flat = moved.reshape(moved.shape[0], math.prod(moved.shape[1:]))
+    values, rows = values_of(matrix).to(dense.dtype), matrix.shape[0]
+    y = general_extremum(flat, values, key_of(matrix), matrix._pattern, rows, semiring)
+    return y.reshape((rows, *moved.shape[1:])).movedim(0, axis)

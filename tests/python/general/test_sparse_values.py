@@ -1,0 +1,156 @@
+"""New values on a known pattern: with_values, sddmm, repeated products, and a matrix in a module."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+
+import spmul
+from sparse_support import LAYOUTS, TYPES, assert_equal, on, product_of, random_dense, sparse_on, to_numpy
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+
+DENSE = np.float32([[0, 2, 0, -1], [0, 0, 0, 0], [3, 0, 4, 5]])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_are_in_the_order_of_sorted_csr(device, layout):
+    a = sparse_on(device, DENSE, layout)
+    assert_equal(a.values, DENSE[DENSE != 0])
+    b = a.T.with_values(on(device, np.arange(1, 6) * 1j))
+    expected = np.zeros((4, 3), complex)
+    expected[DENSE.T != 0] = np.arange(1, 6) * 1j
+    assert_equal(b, expected)
+    assert_equal(b.H.values, expected.conj().T[DENSE != 0])
+    assert_equal(b.T @ on(device, np.ones(4)), expected.sum(0))
+
+
+def test_writing_to_the_values_does_not_change_a_matrix(device):
+    given = on(device, np.float32([1, 2, 3, 4, 5]))
+    a = sparse_on(device, DENSE)
+    b = a.with_values(given)
+    a.values[:] = b.values[:] = given[:] = 0
+    assert_equal(a, DENSE)
+    assert_equal(b.values, np.float32([1, 2, 3, 4, 5]))
+
+
+def test_the_analysis_is_shared(device):
+    a, x = sparse_on(device, DENSE), on(device, np.ones(3, np.float32))
+    before = a.nbytes
+    a.with_values(a.values).T @ x
+    assert (grown := a.nbytes) > before
+    a.with_values(-a.values).T @ x
+    assert a.nbytes == grown
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_sddmm_of_every_type_with_one_very_long_row(device, dtype):
+    rng = np.random.default_rng(0)
+    keep = rng.random((40, 9000)) < np.where(np.arange(40) == 7, 0.95, np.arange(40) % 3 / 900)[:, None]
+    pattern = sparse_on(device, keep)
+    for depth in (3, 32):
+        a, b = random_dense(rng, (40, depth), dtype), random_dense(rng, (9000, depth), dtype)
+        rows, columns = keep.nonzero()
+        expected = product_of(a[rows, None], b[columns, :, None]).ravel()
+        assert_equal(spmul.sddmm(pattern, on(device, a), on(device, b).T).values, expected)
+
+
+@pytest.mark.parametrize("scratch_bytes", [None, 1])
+def test_a_repeated_product_gives_the_bits_of_a_first(device, scratch_bytes):
+    rng, n = np.random.default_rng(0), 12000
+    rows = np.r_[np.zeros(n, int), rng.integers(1, 40, 2000), rng.integers(n, size=2 * n)]
+    a = on(device, sp.csr_array((rng.random(len(rows), np.float32), (rows, rng.integers(n, size=len(rows)))), (n, n)))
+    before = a.nbytes
+    spmul.matmul(a, a, scratch_bytes=scratch_bytes, one_off=True)
+    assert a.nbytes == before
+    spmul.matmul(a, a, scratch_bytes=scratch_bytes)
+    assert a.nbytes > before
+    b = a.with_values(a.values / 3)
+    again, first = (spmul.matmul(b, a, scratch_bytes=scratch_bytes, one_off=each).to_scipy() for each in (False, True))
+    for name in ("indptr", "indices", "data"):
+        assert_equal(getattr(again, name), getattr(first, name))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a: a.with_values(np.ones(4)), r"values is \[4\]; expected a dense \[5\]"),
+        (lambda a: a.with_values([1] * 5), "values is a list"),
+        (lambda a: spmul.sddmm(a, np.ones((3, 2)), np.ones((3, 4))), r"expected \[m, n\], \[m, k\] and \[k, n\]"),
+        (lambda a: spmul.sddmm(DENSE, np.ones((3, 2)), np.ones((2, 4))), "expected a sparse matrix"),
+        (lambda a: spmul.sddmm(a, a, np.ones((4, 4))), "both or neither"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(spmul.Error, match=message):
+        call(spmul.as_sparse(DENSE))
+
+
+def test_tensors_promote_as_in_pytorch(device):
+    d = torch.from_numpy(DENSE).long().to(device)
+    a = spmul.as_sparse(d)
+    for dtype in (torch.bfloat16, torch.float32, torch.complex64):
+        x = torch.ones(4, 2, dtype=dtype, device=device)
+        for y in (a @ x, spmul.matmul(a, x, alpha=1.0), a @ x.clone().requires_grad_(), a @ spmul.as_sparse(x)):
+            torch.testing.assert_close(y.to_dense(), d.to(dtype) @ x)
+    assert (a * 0.5).dtype == (a / 2).dtype == spmul.matmul(a, a.T, alpha=0.5).dtype == torch.float32
+
+
+def test_pytorchs_functions_take_it(device):
+    d, x = torch.from_numpy(DENSE).to(device), torch.ones(4, 2, device=device)
+    a = spmul.as_sparse(d)
+    for y in (torch.mm(a, x), torch.sparse.mm(a, x), torch.matmul(a, x), torch.mm(x.T, a.T).T):
+        assert torch.equal(y, d @ x)
+
+
+class Graph(torch.nn.Module):
+    def __init__(self, dense):
+        super().__init__()
+        a = spmul.as_sparse(sp.csc_array(dense))
+        self.weights = torch.nn.Parameter(torch.from_numpy(a.values))
+        self.register_buffer("fixed", a)
+        self.register_buffer("learnt", a.with_values(self.weights).T)
+
+    def forward(self, x):
+        return self.learnt @ (self.fixed @ x)
+
+
+def test_a_buffer_follows_its_module(device):
+    module, x = Graph(DENSE).to(device).double(), torch.ones(4, dtype=torch.float64, device=device)
+    assert (
+        (module.fixed.dtype, module.fixed.device) == (module.learnt.dtype, module.learnt.device) == (x.dtype, x.device)
+    )
+    torch.compiler.reset()
+    compiled, twin = torch.compile(module, fullgraph=True, backend="aot_eager"), copy.deepcopy(module)
+    compiled(x).sum().backward()
+    torch.optim.SGD(module.parameters(), lr=1).step()
+    stepped = DENSE.astype(float) - DENSE.sum(1)[:, None] * (DENSE != 0)
+    assert_equal(twin(x).detach(), DENSE.T @ DENSE @ np.ones(4))
+
+    torch.save(module.state_dict(), file := io.BytesIO())
+    other = Graph(DENSE[::-1]).to(device, torch.float64)
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    for each in (module, compiled, other):
+        assert_equal(each(x).detach(), stepped.T @ DENSE @ np.ones(4))
+    other.weights.data *= 0
+    assert not to_numpy(other(x).detach()).any()
+
+
+@pytest.mark.gpu
+def test_a_training_step_never_waits_and_so_can_be_captured():
+    a, x = sparse_on("cuda", DENSE), torch.ones(4, 8, device="cuda")
+    values, dy = a.values, torch.ones(3, 8, device="cuda")
+
+    def step():
+        b = a.with_values(values)
+        return b.T @ (b @ x), spmul.sddmm(a, dy, x.T).values
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    values *= 2
+    graph.replay()
+    torch.testing.assert_close(captured, step())
