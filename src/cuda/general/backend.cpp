@@ -62,8 +62,8 @@ class GeneralBackend final : public Backend {
   void sample_sparse(const Context& context, const Sampling<Csr>& sampling, const Algebra& algebra,
                      std::int64_t* flags) const override {
     on_its_gpu(device::sample_sparse, context, sampling, algebra, flags);
-    [[nodiscard]] const PackedBackend* packed() const override { return &device::bitmap::backend(); }
   }
+  [[nodiscard]] const PackedBackend* packed() const override { return &device::bitmap::backend(); }
 
   [[nodiscard]] Allocator allocator(const Allocator& offered) const override {
     return offered.allocate != nullptr ? offered : device::pool_allocator();
