@@ -12,7 +12,7 @@ from spmul.torch import sparsify
 # A rank's 100 features end inside a byte of the bitmask, and inside a group that shares a scale.
 SIZES = {"hidden_size": 128, "intermediate_size": 200, "head_dim": 32, "initializer_range": 0.08}
 SIZES |= {"moe_intermediate_size": 200, "num_hidden_layers": 1}
-CHANGES = {"deepseek_v3": {"first_k_dense_replace": 0, "head_dim": 8, "num_nextn_predict_layers": 0}}
+CHANGES = {"deepseek_v3": {"first_k_dense_replace": 0, "head_dim": 8, "topk_method": "noaux_tc"}}
 CHANGES["gpt_oss"] = {
     "rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
     | {"beta_fast": 32.0, "beta_slow": 1.0}
@@ -53,7 +53,7 @@ def assert_sum_is_right(terms, model, tolerance=0.02):
 @pytest.mark.parametrize("by_expert", [False, True])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3", "granite_moe", "gpt_oss"])
 def test_families(ranks, tmp_path, family, by_expert):
-    model = saved(tmp_path, family, skip=["self_attn"] if by_expert or family == "deepseek_v3" else [])
+    model = saved(tmp_path, family, skip=["self_attn"] if by_expert else [])
     assert_sum_is_right(ranks(served, tmp_path, enable_expert_parallel=by_expert), model)
 
 

@@ -37,11 +37,14 @@ class SparseExperts(nn.Module):
         super().__init__()
         if not _stacks.is_experts(experts):
             raise ArgumentError(f"experts is a {type(experts).__name__}; expected the experts of a transformers model")
-        vars(self).update({name: value for name, value in vars(experts).items() if not name.startswith("_")})
+        public = {name: value for name, value in vars(experts).items() if not name.startswith("_")}
+        vars(self).update({name: value for name, value in public.items() if name != "forward"})  # A hook leaves one.
         self._parameters.update(experts._parameters)
         self.num_experts = len(experts.down_proj)  # type: ignore[arg-type]
         vars(self)["_formula"] = formula = copy.copy(experts)
         formula._parameters = {}
+        for name in ("forward", *_stacks.projections(experts)):
+            vars(formula).pop(name, None)
         has_usual_gate = not self.has_gate or self._formula._apply_gate.__name__ == "_default_apply_gate"
         self._activation = _ACTIVATIONS.get(type(self._formula.act_fn).__name__) if has_usual_gate else None
 

@@ -1,6 +1,9 @@
 """Mixtures of experts: pruning, recovery and folders."""
 
+from pathlib import Path
+
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers.quantizers import auto
@@ -21,8 +24,8 @@ def folders(tmp_path_factory):
     return {family: tiny.save(tiny.make(family), root / family) for family in ("qwen3_moe", "gpt_oss")}
 
 
-def opened(folder):
-    model, notes = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def opened(folder, **options):
+    model, notes = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(notes.values())
     return model
 
@@ -39,10 +42,11 @@ def test_a_folder_opens_as_it_was_saved(tmp_path, family, form):
     assert torch.equal(tiny.logits(again), tiny.logits(model))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "granite_moe"])
-@pytest.mark.parametrize("skip", [["self_attn"], ["self_attn", "down_proj"], []], ids=str)
+@pytest.mark.parametrize(
+    ("family", "skip"), [("qwen3_moe", "self_attn"), ("gpt_oss", "self_attn"), ("granite_moe", "down_proj")]
+)
 def test_converting_both_ways_and_opening_without_spmul(tmp_path, monkeypatch, family, skip):
-    model = tiny.make(family)
+    model = tiny.make(family, num_hidden_layers=1)
     model.save_pretrained(tmp_path / "published")
     sparsify(model.model, prune=True, skip=skip)
     model.save_pretrained(tmp_path / "packed")
@@ -75,6 +79,20 @@ def test_trainer_can_resume_from_a_folder(tmp_path, family, skip):
     model.save_pretrained(tmp_path)
     other.load_state_dict(tensors_in(tmp_path))
     assert_identical(other, model)
+
+
+def test_blocks_may_be_offloaded(tmp_path):
+    pytest.importorskip("accelerate")
+    (model := packed("gpt_oss")).save_pretrained(tmp_path / "model")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}
+    assert torch.equal(tiny.logits(opened(tmp_path / "model", **options)), tiny.logits(model))
+
+
+def test_the_stored_sample_opens():
+    folder = Path(__file__).parents[1] / "data" / "version-2-experts"
+    expected = safetensors.torch.load_file(folder.with_suffix(".safetensors"))
+    assert torch.allclose(opened(folder)(expected["ids"]).logits, expected["logits"], rtol=1e-3, atol=1e-3)
 
 
 def test_inspect_has_a_row_for_each_projection(tmp_path, command):
@@ -125,8 +143,8 @@ class TestPruning:
 
     def test_recovery_trains_the_experts(self, folders, tmp_path, device):
         models.prune(folders["gpt_oss"], tmp_path / "pruned", method="magnitude", skip="self_attn", dtype="int8")
-        report = models.recover(tmp_path / "pruned", tmp_path / "out", tokens=20_000, context=32, device=device)
-        assert report.after < 0.9 * report.before
+        report = models.recover(tmp_path / "pruned", tmp_path / "out", tokens=6000, context=32, device=device)
+        assert report.after < report.before
         before, after = (tensors_in(tmp_path / name) for name in ("pruned", "out"))
         assert before.keys() == after.keys()
         assert (

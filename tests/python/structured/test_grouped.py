@@ -98,8 +98,8 @@ def test_bad_arguments_are_named(change, message, wants_gradient):
         spmul.grouped_linear(**given)
 
 
-@pytest.mark.parametrize("use", derivatives.DERIVATIVES + derivatives.TRACES)
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:.*get_attr")
+@pytest.mark.parametrize("use", [*derivatives.DERIVATIVES, derivatives.fx_graph, derivatives.compiled])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_derivatives_and_traces(device, use):
     torch.manual_seed(0)
     bounds, dense = [1, 1, 3], spmul.prune(torch.randn(3, 2, 5, device=device))

@@ -23,6 +23,7 @@ from spmul.models._pruning.resume import Journal
 
 METHODS = ("refine", "sparsegpt", "wanda", "magnitude")
 _SENSITIVITY_BATCHES = 4
+_MOST_NAMED = 7  # In a warning. That is all of a dense block's layers, but a mixture may have hundreds.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +138,8 @@ def _check_inputs(prefix: str, layers: Collection[str], inputs: Mapping[str, Inp
     }
     for message, names in troubles.items():
         if names:
-            warnings.warn(f"{prefix}: {message.format(', '.join(names))}", stacklevel=2)
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            warnings.warn(f"{prefix}: {message.format(', '.join(names[:_MOST_NAMED]) + more)}", stacklevel=2)
 
 
 def _prune_layer(layer: nn.Module, seen: Inputs | None, method: str | None) -> None:
