@@ -48,7 +48,15 @@ std::vector<NamedRate> named_rates(Rates& r) {
                                {"plain_output", &r.plain_output},
                                {"general_output", &r.general_output},
                                {"tma_output", &r.tma_output},
-                               {"store_wait", &r.store_wait}};
+                               {"store_wait", &r.store_wait},
+                               {"direct_output", &r.direct_output},
+                               {"activation", &r.activation},
+                               {"addend", &r.addend},
+                               {"lone_finish", &r.lone_finish},
+                               {"hidden_finish", &r.hidden_finish},
+                               {"turn_stage_gap", &r.turn_stage_gap},
+                               {"fp32_fragment", &r.fp32_fragment},
+                               {"fp32_split", &r.fp32_split}};
   for (std::size_t i = 0; i < r.formats.size(); ++i) {
     Rates::OfFormat& f = r.formats.at(i);
     const auto add = [&](const char* name, double& value) {

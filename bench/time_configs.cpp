@@ -4,6 +4,7 @@
 // The `count` configurations with the lowest estimates take turns of `duration` microseconds, the default first. The
 // power limit takes some 20000 to show. The output is a line for the card, then one for each configuration.
 #include <memory>
+#include <numeric>
 #include <random>
 
 #include "cuda/backend.hpp"
@@ -39,6 +40,20 @@ std::shared_ptr<std::byte> random_elements(Type type, std::int64_t count) {
   return memory;
 }
 
+/// Each token picks a group, and some groups are several times as popular as others.
+std::shared_ptr<std::byte> random_ends(std::int64_t groups, std::int64_t tokens) {
+  std::mt19937 engine(std::random_device{}());
+  std::vector<double> popularity(groups);
+  std::ranges::generate(popularity, [&] { return std::lognormal_distribution<>(0, 0.7)(engine); });
+  std::discrete_distribution<> pick(popularity.begin(), popularity.end());
+  std::vector<std::int32_t> ends(groups);
+  for (std::int64_t token = 0; token < tokens; ++token) ++ends[pick(engine)];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  auto memory = allocate(4 * groups);
+  check(cudaMemcpy(memory.get(), ends.data(), 4 * groups, cudaMemcpyDefault), "copying");
+  return memory;
+}
+
 Kernel kernel_named(const std::string& name) {
   constexpr std::array names{"auto", "narrow", "wide", "mma"};
   const auto* found = std::ranges::find(names, name);
@@ -49,13 +64,16 @@ Kernel kernel_named(const std::string& name) {
 void time_product(Queue queue, const Case& of, Kernel kernel, std::size_t count, int rounds, double duration) {
   Product product = of.product();
   const Type type = product.weight.type;
-  const auto dense = random_elements(type, of.features * of.k), x = random_elements(type, of.tokens * of.k);
+  const std::int64_t groups = product.batches();
+  const auto dense = random_elements(type, groups * of.features * of.k), x = random_elements(type, of.tokens * of.k);
   const auto packed = allocate(packed_extent(product.weight));
-  const auto out = allocate(of.tokens * of.features * size_of(product.out.type));
+  const auto out = random_elements(product.out.type, of.tokens * of.features), ends = random_ends(groups, of.tokens);
+  if (product.is_grouped()) product.ends.data = ends.get();
+  if (product.epilogue.residual.is_present()) product.epilogue.residual.data = out.get();  // Timing writes elsewhere.
   product.weight.data = packed.get();
   product.x.data = x.get();
   product.out.data = out.get();
-  const View weight{dense.get(), type, 1, of.features, of.k, 0, of.k, 1};
+  const View weight{dense.get(), type, groups, of.features, of.k, of.features * of.k, of.k, 1};
   structured_backend().prune(queue, weight, weight, product.weight.pattern, PruneMethod::strip);
   structured_backend().compress_async(queue, weight, product.weight, {});
 

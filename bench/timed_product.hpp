@@ -9,22 +9,39 @@
 
 namespace spmul::cuda {
 
-/// A product with row-major operands and no epilogue. The type "int4" is bf16 with 4-bit levels.
+/// A product with row-major operands. Its `type` is an element type, or "int4" for bf16 with 4-bit levels, and then any
+/// of +gelu, +gated, +residual, +exact (which leaves out the option fast) and /groups, as in "bf16+gated/128".
 struct Case {
   std::string type;
   std::int64_t features = 0, k = 0, tokens = 0;
 
-  /// Its operands have no memory yet.
+  [[nodiscard]] bool has(const char* option) const { return type.find(option) != std::string::npos; }
+
+  /// Its operands have no memory yet, and the optional ones only an address that marks them as present.
   [[nodiscard]] Product product() const {
-    const bool has_levels = type == "int4";
+    const std::string name = type.substr(0, type.find_first_of("+/"));
+    const bool has_levels = name == "int4";
     constexpr std::array types{Type::fp16, Type::bf16, Type::fp32, Type::int8, Type::fp8_e4m3, Type::fp8_e5m2};
-    const auto* found = std::ranges::find(types, has_levels ? "bf16" : type, [](Type each) { return concat(each); });
-    require(found != types.end(), "there is no type ", type);
-    const Pattern pattern = *found == Type::fp32 ? Pattern::one_of_two : Pattern::two_of_four;
-    return {.weight = {*found, pattern, features, k, has_levels ? 4 : 0, has_levels ? 128 : 0},
-            .x = {nullptr, *found, 1, tokens, k, 0, k, 1},
-            .out = {nullptr, size_of(*found) == 1 ? Type::bf16 : *found, 1, tokens, features, 0, features, 1},
-            .fast = true};
+    const auto* found = std::ranges::find(types, has_levels ? "bf16" : name, [](Type each) { return concat(each); });
+    require(found != types.end(), "there is no type ", name);
+    const Pattern pattern = *found == Type::fp32 && !has("+exact") ? Pattern::one_of_two : Pattern::two_of_four;
+    const std::int64_t width = has("+gated") ? features / 2 : features;
+    Product product{.weight = {*found, pattern, features, k, has_levels ? 4 : 0, has_levels ? 128 : 0},
+                    .x = {nullptr, *found, 1, tokens, k, 0, k, 1},
+                    .out = {nullptr, size_of(*found) == 1 ? Type::bf16 : *found, 1, tokens, width, 0, width, 1},
+                    .fast = !has("+exact")};
+    alignas(16) static std::byte present;
+    Epilogue& epilogue = product.epilogue;
+    if (has("+gelu")) epilogue.activation.kind = Activation::gelu_tanh;
+    if (has("+gated")) epilogue = {.activation = {Activation::silu}, .up_rows = width};
+    if (has("+residual")) (epilogue.residual = product.out).data = &present;
+    if (has("/")) {
+      const std::int64_t groups = std::stoi(type.substr(type.find('/') + 1));
+      product.weight.batch_bytes = packed_extent(product.weight);
+      product.weight.batches = product.out.batches = groups;
+      product.ends = {&present, Type::int32, 1, 1, groups, 0, 0, 1};
+    }
+    return product;
   }
 
   bool operator==(const Case&) const = default;

@@ -49,7 +49,7 @@ spmul_status spmul_workspace_bytes(const spmul_dense* x, const spmul_packed* wei
   return guarded(__func__, [&] {
     size_t& wanted = required(bytes, "bytes");
     const auto [queue, product, request] = check_product(Side::right, weight, x, d, options);
-    wanted = product.out.is_empty() ? 0 : structured_backend(queue.device).workspace_bytes(product);
+    wanted = product.out.is_empty() ? 0 : structured_backend(queue.device).workspace_bytes(queue, product);
   });
 }
 

@@ -42,7 +42,7 @@ class StructuredBackend {
   [[nodiscard]] virtual std::string explain(Queue queue, const Product& product, const Request& request) const = 0;
 
   // A back end with nothing to choose keeps the rest as they are.
-  [[nodiscard]] virtual std::int64_t workspace_bytes(const Product& /*product*/) const { return 0; }
+  [[nodiscard]] virtual std::int64_t workspace_bytes(Queue /*queue*/, const Product& /*product*/) const { return 0; }
   /// Lists the default first.
   [[nodiscard]] virtual std::vector<Config> configs(Queue /*queue*/, const Product& /*product*/,
                                                     const Request& /*request*/) const {

@@ -65,7 +65,7 @@ struct Product {
 };
 
 /// Plans store these numbers, so a new family goes at the end.
-enum class Family : std::int32_t { cpu, narrow, wide, mma, fp32 };
+enum class Family : std::int32_t { cpu, narrow, wide, mma, fp32, ping_pong };
 
 /// One way to run a product.
 struct Config {

@@ -49,6 +49,13 @@ __device__ __forceinline__ std::uint32_t round_pair(float low, float high, bool 
   return to_bf16 ? as_bf16 : as_fp16;
 }
 
+/// The reverse, with no branch either.
+__device__ __forceinline__ float widen_half(std::uint16_t half, bool from_bf16) {
+  float from_fp16;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(from_fp16) : "h"(half));
+  return from_bf16 ? __uint_as_float(std::uint32_t{half} << 16) : from_fp16;
+}
+
 /// Two fp8 numbers as fp16, exactly. Before Ada, the toolkit converts in hundreds of instructions.
 template <__nv_fp8_interpretation_t Format>
 __device__ __forceinline__ std::uint32_t widen_pair(std::uint16_t pair) {
@@ -76,6 +83,15 @@ __device__ __forceinline__ std::uint32_t transposed(std::uint32_t pair) {
 __device__ __forceinline__ std::uint32_t mask_and_flip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
+}
+
+/// Unlike threadIdx, this keeps the compiler from moving what follows from it out of a loop, where it would hold
+/// registers throughout.
+__device__ __forceinline__ unsigned lane_here() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
 }
 
 /// Makes the compiler work a value out here. It might otherwise do so after a wait or a wgmma's fence, or again in each

@@ -38,6 +38,19 @@ __device__ __forceinline__ uint4 load_shared_vector(SharedAddress address) {
   return v;
 }
 
+template <int Bytes>
+__device__ __forceinline__ std::uint32_t load_shared_element(SharedAddress address) {
+  std::uint32_t bits;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bits) : "r"(address), "n"(8 * Bytes) : "memory");
+  return bits;
+}
+
+/// Stores the low `Bytes`.
+template <int Bytes>
+__device__ __forceinline__ void store_shared_element(SharedAddress address, std::uint32_t bits) {
+  asm volatile("st.shared.b%2 [%0], %1;" ::"r"(address), "r"(bits), "n"(8 * Bytes) : "memory");
+}
+
 __device__ __forceinline__ void store_shared(SharedAddress address, std::uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
@@ -74,9 +87,25 @@ __device__ __forceinline__ std::uint32_t load_if(bool condition, const void* fro
   return bits;
 }
 
+__device__ __forceinline__ uint2 load_pair_if(bool condition, const void* from) {
+  uint2 words{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(words.x), "+r"(words.y)
+               : "l"(from), "r"(int{condition})
+               : "memory");
+  return words;
+}
+
 /// Four 8x8 matrices of 16-bit elements. Lane 8m + i gives the address of row i of matrix m.
 __device__ __forceinline__ void load_matrices(std::uint32_t (&to)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_transposed_matrices(std::uint32_t (&to)[4], SharedAddress row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row)
                : "memory");

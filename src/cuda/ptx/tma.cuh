@@ -76,15 +76,17 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int4 at) {
                : "memory");
 }
 
-/// Starts a store as a group of its own. What lies outside the tensor is dropped.
+/// What lies outside the tensor is dropped.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, SharedAddress from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
                "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(from)
                : "memory");
-  ::cuda::ptx::cp_async_bulk_commit_group();
 }
 
-/// If `condition` holds, waits until at most `Pending` of this thread's stores are still reading shared memory.
+/// Makes a group of the stores that this thread has started since the last.
+__device__ __forceinline__ void commit_stores() { ::cuda::ptx::cp_async_bulk_commit_group(); }
+
+/// If `condition` holds, waits until at most `Pending` of this thread's groups are still reading shared memory.
 template <int Pending>
 __device__ __forceinline__ void wait_for_store_reads(bool condition = true) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cp.async.bulk.wait_group.read %0; }" ::"n"(Pending),

@@ -32,9 +32,29 @@ __device__ __forceinline__ void set_accumulator(std::uint32_t bits) {
   asm volatile("mov.b32 sum%0, %1;" ::"n"(Index), "r"(bits));
 }
 
+template <int First, int... I>
+__device__ __forceinline__ void read_accumulators(std::uint32_t* bits, std::integer_sequence<int, I...>) {
+  ((bits[I] = accumulator<First + I>()), ...);
+}
+
+template <int First, int... I>
+__device__ __forceinline__ void write_accumulators(const std::uint32_t* bits, std::integer_sequence<int, I...>) {
+  (set_accumulator<First + I>(bits[I]), ...);
+}
+
+template <int... I>
+__device__ __forceinline__ void clear_accumulators(std::integer_sequence<int, I...>) {
+  (set_accumulator<I>(0), ...);
+}
+
 template <int To, int From>
 __device__ __forceinline__ void add_accumulator() {
   asm volatile("add.f32 sum%0, sum%0, sum%1;" ::"n"(To), "n"(From));
+}
+
+template <int To, int From, int... I>
+__device__ __forceinline__ void add_accumulators(std::integer_sequence<int, I...>) {
+  (add_accumulator<To + I, From + I>(), ...);
 }
 
 /// A matrix in shared memory, in rows of 128 bytes with TMA's swizzle of that width.

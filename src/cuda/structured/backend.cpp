@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "core/log.hpp"
+#include "cuda/structured/align_rows.hpp"
 #include "cuda/structured/dispatch/tune.hpp"
 #include "cuda/structured/weights/operations.hpp"
 
@@ -11,6 +12,25 @@ namespace {
 
 Problem problem_of(Queue queue, const Product& product, Kernel asked) {
   return Problem::of(product, hardware_of(queue.device.index), asked);
+}
+
+std::int64_t wanted_workspace(Queue queue, const Product& product) {
+  return input_of(product, hardware_of(queue.device.index)) == Problem::Input::irregular ? aligned_bytes(product.x) : 0;
+}
+
+/// The product that the kernels run, whose x is in the workspace if it gains by that.
+Product with_workspace(Queue queue, Product product, const Request& request) {
+  const std::int64_t wanted = request.workspace.empty() ? 0 : wanted_workspace(queue, product);
+  if (wanted > 0 && wanted <= std::ssize(request.workspace))
+    product.x = aligned_form(product.x, request.workspace.data());
+  return product;
+}
+
+/// As with_workspace, and starts the copy.
+Product prepare(Queue queue, const Product& given, const Request& request) {
+  const Product product = with_workspace(queue, given, request);
+  if (product.x.data != given.x.data) launch_align_rows(queue, given.x, product.x);
+  return product;
 }
 
 /// Follows the plan if it can run. Choosing takes longer than a launch and a model repeats its shapes, so each thread
@@ -85,8 +105,9 @@ class GpuBackend final : public StructuredBackend {
     return check_and_wait(queue, weight, packed.pattern, &packed);
   }
 
-  void multiply(Queue queue, const Product& product, const Request& request) const override {
+  void multiply(Queue queue, const Product& given, const Request& request) const override {
     const DeviceScope scope(queue);
+    const Product product = prepare(queue, given, request);
     const Choice choice = choose(queue, product, request);
     if (request.config && request.config != choice.config) {
       logging::write(LogLevel::warning, "the plan does not suit this product; using the default kernel");
@@ -96,24 +117,31 @@ class GpuBackend final : public StructuredBackend {
 
   [[nodiscard]] std::string explain(Queue queue, const Product& product, const Request& request) const override {
     const DeviceScope scope(queue);
-    const Choice choice = choose(queue, product, request);
+    const Choice choice = choose(queue, with_workspace(queue, product, request), request);
     if (request.config == choice.config) return describe(choice.config) + ": the plan names it";
     return concat(describe(choice.config), ": ", request.config ? "the plan does not suit this product, and " : "",
                   reason_for(choice));
+  }
+
+  [[nodiscard]] std::int64_t workspace_bytes(Queue queue, const Product& product) const override {
+    const DeviceScope scope(queue);
+    return wanted_workspace(queue, product);
   }
 
   [[nodiscard]] std::vector<Config> configs(Queue queue, const Product& product,
                                             const Request& request) const override {
     const DeviceScope scope(queue);
     std::vector<Config> found;
-    for (const Choice& choice : rank_choices(problem_of(queue, product, request.kernel)))
+    for (const Choice& choice :
+         rank_choices(problem_of(queue, with_workspace(queue, product, request), request.kernel)))
       found.push_back(choice.config);
     return found;
   }
 
-  [[nodiscard]] TunedConfig tune(Queue queue, const Product& product, const Request& request) const override {
+  [[nodiscard]] TunedConfig tune(Queue queue, const Product& given, const Request& request) const override {
     const DeviceScope scope(queue);
     require_not_capturing(queue, "tune");
+    const Product product = prepare(queue, given, request);
     return find_fastest(queue, product, rank_choices(problem_of(queue, product, request.kernel)));
   }
 };

@@ -17,36 +17,84 @@ inline bool tma_can_address(const View& view) {
 
 /// How a product's operands lie and what its epilogue needs.
 struct Traits {
+  /// An addend has a value for each element: C or a bias before the activation, or the residual after it.
+  enum class Adds : std::uint8_t { nothing, before_activation, after_activation };
+
+  View addend;
+  float addend_factor = 1;
+  Adds adds = Adds::nothing;
+  int up_rows = 0;  ///< As in Epilogue.
+
   bool tokens_contiguous_in_out = false;
   bool out_takes_token_pairs = false;  ///< Two neighbouring tokens can be one aligned store.
-  bool has_epilogue = false;           ///< The epilogue is not trivial.
-  bool has_token_operands = false;     ///< There is a scale or a bias for each token.
-  bool has_element_operands = false;   ///< There is a C, or a bias for each element.
-  /// The usual case, which has a short epilogue: 16-bit results in aligned runs of four, and no element operands.
-  bool is_plain = false;
+  /// These are the usual case: 16-bit elements, in aligned runs of four along the output's contiguous axis.
+  bool out_is_plain = false, addend_is_plain = false;
+
+  bool has_epilogue = false;        ///< The epilogue is not trivial.
+  bool has_token_operands = false;  ///< There is a scale or a bias for each token.
+  /// Each element takes Epilogue::apply, in fp64. That is for an int32 result, and for operands beyond one addend.
+  bool finishes_by_element = false;
+  bool activates_exactly = false;  ///< An fp32 result gets no approximation.
+  bool only_converts = false;      ///< After scales and biases, 16-bit results need no more than ReLU.
+
   bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
 
-  explicit Traits(const Product& product) {
+  explicit Traits(const Product& product) : up_rows(static_cast<int>(product.epilogue.up_rows)) {
     const Epilogue& e = product.epilogue;
     const View& out = product.out;
-    tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
-    const View lines = tokens_contiguous_in_out ? out.transposed() : out;
-    out_takes_token_pairs =
-        tokens_contiguous_in_out && lines.has_aligned_rows(2 * size_of(out.type)) && lines.cols % 2 == 0;
     has_epilogue = !e.is_trivial();
     has_token_operands = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
-    has_element_operands = e.c.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride != 0);
-    is_plain = size_of(out.type) == 2 && lines.has_aligned_rows(8) && lines.cols % 4 == 0 && !has_element_operands;
+    finishes_by_element = !find_addend(e) || (out.type == Type::int32 && has_epilogue);
+    if (finishes_by_element) adds = Adds::nothing;
+    const bool is_smooth = e.activation.kind > Activation::relu;
+    activates_exactly = is_smooth && out.type == Type::fp32;
+    only_converts = size_of(out.type) == 2 && !is_smooth && e.activation.scale == 1 && adds == Adds::nothing &&
+                    !e.is_gated() && !finishes_by_element;
+
+    tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
+    out_takes_token_pairs = tokens_contiguous_in_out && has_runs(product, out, 2 * size_of(out.type));
+    out_is_plain = size_of(out.type) == 2 && has_runs(product, out, 8);
+    addend_is_plain = size_of(addend.type) == 2 && has_runs(product, addend, 8);
     sums_are_integers = product.weight.type == Type::int8;
     promotes = is_fp8(product.weight.type) && !product.fast;
   }
 
-  /// Whether the wide kernel can convert in registers and store through TMA.
-  [[nodiscard]] bool can_store_through_tma(const View& out) const {
-    const View lines = tokens_contiguous_in_out ? out.transposed() : out;
+  /// A matrix of the output's shape, with the output's contiguous axis along its rows.
+  [[nodiscard]] View lines_of(const View& view) const { return tokens_contiguous_in_out ? view.transposed() : view; }
+
+  /// Whether the wide kernel can pass the results, and any addend, through shared memory.
+  [[nodiscard]] bool can_store_through_tma(const Product& product) const {
     // TMA is not trusted with a line that ends inside 16 bytes, because what follows it is the caller's.
-    return is_plain && tma_can_address(lines) && lines.cols % 8 == 0;
+    const auto fits = [&](const View& view) { return has_runs(product, view, 16) && tma_can_address(lines_of(view)); };
+    return fits(product.out) &&
+           (adds == Adds::nothing || (fits(addend) && size_of(addend.type) == size_of(product.out.type)));
+  }
+
+  /// How many of the weight's rows lie between the two halves of a tile: in a gated one, from the gate to `up`.
+  template <int HalfRows>
+  [[nodiscard]] constexpr int second_half() const {
+    return up_rows != 0 ? up_rows : HalfRows;
+  }
+
+ private:
+  /// Whether each line is whole, aligned runs of `bytes`. A group may start at any token, so those have none.
+  [[nodiscard]] bool has_runs(const Product& product, const View& view, int bytes) const {
+    const View lines = lines_of(view);
+    return lines.has_aligned_rows(bytes) && lines.cols * size_of(view.type) % bytes == 0 &&
+           !(tokens_contiguous_in_out && product.is_grouped());
+  }
+
+  /// Is false if one addend does not cover the operands that have a value for each element.
+  bool find_addend(const Epilogue& e) {
+    const bool has_element_bias = e.bias.row_stride != 0 && e.bias.col_stride != 0;
+    const int before = int{e.c.is_present()} + int{has_element_bias}, after = int{e.residual.is_present()};
+    if (before + after == 0) return true;
+    addend = after != 0 ? e.residual : (has_element_bias ? e.bias : e.c);
+    addend_factor = e.c.is_present() ? e.beta : 1;
+    adds = after != 0 ? Adds::after_activation : Adds::before_activation;
+    return before + after == 1 && is_weight_type(addend.type) && !is_fp8(addend.type) && !e.beta_scale.is_present() &&
+           !(e.is_gated() && before != 0);
   }
 };
 

@@ -16,6 +16,9 @@ constexpr int operand_bytes(int features, int tokens) { return 8 * (features + t
 inline constexpr int most_chunk_tokens = 32;
 
 /// How warps divide a tile: into rows along the features, columns along the tokens, and shares of k.
+///
+/// The rows of warps take turns at fragments of 16 features. So a warp with two fragments has one in each half of the
+/// tile. In a gated product the halves are the gate and `up`, and a thread holds both factors of each of its results.
 struct WarpGrid {
   static constexpr int most_warps = 8;
 
@@ -30,6 +33,12 @@ struct WarpGrid {
   [[nodiscard]] constexpr int share_of(unsigned warp) const {
     return static_cast<int>(warp / along_features / along_tokens % along_k);
   }
+
+  /// The features from one of a warp's fragments to its next.
+  [[nodiscard]] constexpr int row_step() const { return 16 * along_features; }
+  [[nodiscard]] constexpr bool can_gate() const { return features == 2 * row_step(); }
+  /// The rows whose metadata or levels are fetched together.
+  [[nodiscard]] constexpr int box_rows() const { return can_gate() ? features / 2 : features; }
 
   /// The size of a warp tile, which is the part that one warp sums.
   [[nodiscard]] constexpr int warp_features() const { return features / along_features; }
@@ -47,7 +56,8 @@ struct WarpGrid {
 template <class Tile, std::size_t Count>
 constexpr const Tile* find_tile(const std::array<Tile, Count>& tiles, const Config& config, StagedWeight weight) {
   for (const Tile& tile : tiles) {
-    if (tile.features == config.tile_features && tile.tokens == config.tile_tokens && tile.staging == weight.staging)
+    if (tile.features == config.tile_features && tile.tokens == config.tile_tokens &&
+        tile.serves(config.family, weight))
       return &tile;
   }
   return nullptr;

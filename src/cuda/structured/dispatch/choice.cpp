@@ -6,7 +6,7 @@
 namespace spmul::cuda {
 namespace {
 
-constexpr std::array families{&narrow_family, &wide_family, &mma_family, &fp32_family};
+constexpr std::array families{&narrow_family, &wide_family, &ping_pong_family, &mma_family, &fp32_family};
 
 const KernelFamily* family_of(const Config& config) {
   const auto* found = std::ranges::find(families, config.family, &KernelFamily::id);

@@ -14,43 +14,33 @@ struct Problem {
 
   const Hardware* hardware;
   StagedWeight weight;
-  std::int64_t batches = 1, weights = 1, features = 0, tokens = 0, slices = 0;
+  std::int64_t batches = 1, weights = 1, features = 0, tokens = 0,
+               slices = 0;  ///< `features` counts the weight's rows.
 
   Input input = Input::k_contiguous;
-  bool needs_cuda_cores = false, promotes = false, stores_through_tma = false;
+  bool is_grouped = false, needs_full_fp32 = false, promotes = false;
+
+  /// What the epilogue does, as far as that takes time or registers.
+  struct Output {
+    int element_bytes = 2;
+    bool takes_tma = true, is_plain = true, has_addend = false, activates = false, needs_registers = false;
+    bool operator==(const Output&) const = default;
+  } output{};
   Kernel asked = Kernel::automatic;
 
-  static Problem of(const Product& product, const Hardware& hardware, Kernel asked) {
-    const PackedView& weight = product.weight;
-    const Traits traits(product);
-    Input input = Input::irregular;
-    if (tma_can_address(product.x)) {
-      input = Input::k_contiguous;
-    } else if (size_of(weight.type) == 2 && tma_can_address(product.x.transposed())) {
-      input = Input::tokens_contiguous;
-    }
-    return {.hardware = &hardware,
-            .weight = visit_format(weight, [](const auto& format) { return staged(format); }),
-            .batches = product.batches(),
-            .weights = weight.batches,
-            .features = product.features(),
-            .tokens = product.tokens(),
-            .slices = slices_of(weight),
-            .input = input,
-            .needs_cuda_cores = weight.type == Type::fp32 && !(product.fast && weight.pattern == Pattern::one_of_two),
-            .promotes = traits.promotes,
-            .stores_through_tma = traits.can_store_through_tma(product.out),
-            .asked = asked};
-  }
+  static Problem of(const Product& product, const Hardware& hardware, Kernel asked);
 
-  /// How many clusters of a configuration's tiles cover the output.
-  [[nodiscard]] std::int64_t steps(const Config& config) const {
-    return batches * ceil_div(features, std::int64_t{config.tile_features} * config.cluster_features) *
-           ceil_div(tokens, std::int64_t{config.tile_tokens} * config.cluster_tokens);
-  }
+  /// How many clusters of a configuration's tiles cover the output. For a grouped product it is an estimate.
+  [[nodiscard]] std::int64_t steps(const Config& config) const;
+  /// How many runs of `length` tokens the batches have between them, and how many batches have any.
+  [[nodiscard]] double strips(std::int64_t length) const;
+  [[nodiscard]] double weights_read() const;
 
   bool operator==(const Problem&) const = default;
 };
+
+/// How x lies, among the ways in which the fast kernels can fetch it for this weight and card.
+Problem::Input input_of(const Product& product, const Hardware& hardware);
 
 /// A configuration for a problem, with all that its launch needs, so that a repeated call works nothing out again.
 struct Choice {

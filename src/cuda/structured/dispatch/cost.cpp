@@ -15,10 +15,11 @@ double soft_max(double power, std::initializer_list<double> times) {
 }
 
 /// These two give the bytes of one slice.
-double weight_bytes(const Problem& problem, std::int64_t features) {
-  return static_cast<double>(features) * (problem.weight.slice_row_bits / 8.0 + problem.weight.staging.value_bytes);
+double weight_bytes(const Problem& problem, double features) {
+  return features * (problem.weight.slice_row_bits / 8.0 + problem.weight.staging.value_bytes);
 }
 double x_bytes(const Config& config, const Problem& problem) {
+  if (problem.is_grouped) return slice_bytes * config.tile_tokens;
   const auto tokens = static_cast<double>(problem.tokens);
   return slice_bytes * tokens / std::ceil(tokens / config.tile_tokens);
 }
@@ -49,9 +50,20 @@ double slice_load_bytes(const Config& config, const Problem& problem) {
   return weight_bytes(problem, config.tile_features) + x_bytes(config, problem);
 }
 
+int outputs_of(const Problem& problem, WarpGrid warps) {
+  return warps.features * warps.tokens / (problem.weight.is_gated ? 2 : 1);
+}
+
+double arithmetic_finish_nanoseconds(const Problem& problem, WarpGrid warps) {
+  const Rates& rate = problem.hardware->rates;
+  return outputs_of(problem, warps) *
+         ((problem.output.activates ? rate.activation : 0) + (problem.output.has_addend ? rate.addend : 0));
+}
+
 double finish_nanoseconds(const Config& config, const Problem& problem, WarpGrid warps) {
   const Rates& rate = problem.hardware->rates;
-  return (problem.stores_through_tma ? rate.plain_output : rate.general_output) * (warps.features * warps.tokens) +
+  return (problem.output.is_plain ? rate.plain_output : rate.general_output) * outputs_of(problem, warps) +
+         arithmetic_finish_nanoseconds(problem, warps) +
          (config.split > 1 ? rate.split_finish + rate.split_k_byte * warps.split_k_bytes(config.split) : 0);
 }
 
@@ -68,16 +80,21 @@ double product_nanoseconds(const Config& config, const Problem& problem, Occupan
   const double waiting = (rate.load_latency + block.chain) / block.ahead;
   const double restarts = block.is_persistent ? 0 : (waves - 1) * rate.block_start + (waves > 1 ? rate.second_wave : 0);
   const double in_step = 1 + rate.lockstep * (config.cluster_features * config.cluster_tokens - 1);
-  const double on_chip = in_step * stages * soft_max(4, {busiest * block.busy, waves * block.chain, waves * waiting}) +
-                         restarts + (waves - 1) * block.finish;
+  const double multiplying =
+      in_step * stages * soft_max(4, {busiest * block.busy, waves * block.chain, waves * waiting});
+  const double finishing = (waves - 1) * block.finish;
+  // Each of two warpgroups that take turns still multiplies and finishes half the tiles, one after the other.
+  const double on_chip = restarts + (block.hides_finish ? std::max(multiplying + rate.hidden_finish * finishing,
+                                                                   (multiplying + finishing) / 2)
+                                                        : multiplying + finishing);
 
   const double tile_weight = weight_bytes(problem, config.tile_features);
   const double fetched =
       block.depth * (tile_weight / config.cluster_tokens + x_bytes(config, problem) / config.cluster_features);
   const double l2 = mean * stages * fetched / (block.is_persistent ? rate.steady_l2_bytes : rate.l2_bytes);
   const double power = mean * stages * (rate.power_share * block.busy + rate.power_l2_byte * fetched);
-  const double all_weights =
-      weight_bytes(problem, problem.weights * problem.features) * static_cast<double>(problem.slices);
+  const double all_weights = weight_bytes(problem, problem.weights_read() * static_cast<double>(problem.features)) *
+                             static_cast<double>(problem.slices);
   const double memory = 1000 * all_weights / (rate.memory_efficiency * hardware.memory_bytes_per_microsecond) *
                         (1 + rate.uneven_memory * idle);
 

@@ -21,20 +21,24 @@ struct KernelFamily {
   std::string (*reason)(const Problem& problem) = nullptr;
 };
 
-extern const KernelFamily narrow_family, wide_family, mma_family, fp32_family;
+extern const KernelFamily narrow_family, wide_family, ping_pong_family, mma_family, fp32_family;
 
 constexpr bool is_between(int value, int least, int most) { return least <= value && value <= most; }
 
 /// Calls visit(tile) for the tiles that suit a problem. A tile of fewer than 64 tokens does not if the weight would be
-/// read more than 8 times. Nor does any tile if a smaller one with as many features holds all the tokens.
+/// read more than 8 times, unless it is gated, for which a small card may hold no other. Nor does any tile if a smaller
+/// one with as many features holds all the tokens.
 template <class Tile, std::size_t Count, class Visit>
-void for_each_suitable_tile(const std::array<Tile, Count>& tiles, const Problem& problem, Visit visit) {
+void for_each_suitable_tile(const std::array<Tile, Count>& tiles, Family family, const Problem& problem, Visit visit) {
+  const auto reads = [&](int tokens) { return problem.strips(tokens) / problem.strips(INT32_MAX); };
   for (const Tile& tile : tiles) {
     const auto would_do = [&](const Tile& other) {
-      return other.staging == tile.staging && other.features == tile.features && other.tokens < tile.tokens &&
+      return other.serves(family, problem.weight) && other.features == tile.features && other.tokens < tile.tokens &&
              other.tokens >= problem.tokens;
     };
-    if (tile.staging != problem.weight.staging || (tile.tokens < 64 && problem.tokens > 8 * tile.tokens)) continue;
+    if (!tile.serves(family, problem.weight) ||
+        (tile.tokens < 64 && reads(tile.tokens) > 8 && !problem.weight.is_gated))
+      continue;
     // The smaller tile may be unable to transpose x.
     if (problem.input == Problem::Input::tokens_contiguous || std::ranges::none_of(tiles, would_do)) visit(tile);
   }
@@ -68,10 +72,15 @@ struct BlockCost {
   double finish = 0;  ///< The epilogue's time.
   double launch = 0;  ///< What this kernel adds to a launch.
   bool is_persistent = false;
+  bool hides_finish = false;  ///< Its epilogue overlaps the next tile's products.
 };
 
 /// The bytes of weight and x that a block loads for one slice.
 double slice_load_bytes(const Config& config, const Problem& problem);
+/// The time that a tile's activation and addend take, however it is stored.
+double arithmetic_finish_nanoseconds(const Problem& problem, WarpGrid warps);
+/// How many results a tile has.
+int outputs_of(const Problem& problem, WarpGrid warps);
 /// The time of split-k's reduction and of an epilogue that stores from registers.
 double finish_nanoseconds(const Config& config, const Problem& problem, WarpGrid warps);
 double product_nanoseconds(const Config& config, const Problem& problem, Occupancy occupancy, const BlockCost& block);

@@ -25,6 +25,9 @@ struct Rates {
   double fill_byte = 0.00071;  ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
   double promotion = 0.9;      ///< For each fp8 accumulator and stage.
   double mma_fragment = 2.8;   ///< One mma.sp's share of a multiprocessor's time.
+  double fp32_fragment = 14;   ///< The same for the six that multiply fp32's parts,
+  double fp32_split = 8;       ///< and for splitting one operand.
+  double turn_stage_gap = 20;  ///< As wgmma_stage_gap, for a warpgroup that keeps its instructions in flight.
   double mma_byte = 9.25e-05;  ///< For each byte that cp.async moves.
   double mma_stage_gap = 147;  ///< From one stage's last instruction to the next stage's first.
 
@@ -45,11 +48,15 @@ struct Rates {
   double block_start = 3420;  ///< For each wave after the first.
   double second_wave = 389;   ///< Waiting blocks keep the next kernel from starting early.
   double split_finish = 71.6;
-  double split_k_byte = 0.0441;  ///< For each byte of partial sums that a block receives.
-  double plain_output = 0.0551;  ///< For each sum of a tile, in the plain epilogue,
-  double general_output = 0.12;  ///< in the general one,
-  double tma_output = 0.107;     ///< and in the wide kernel's stores through TMA.
-  double store_wait = 0.0119;    ///< For each sum that finds no free store buffer.
+  double split_k_byte = 0.0441;             ///< For each byte of partial sums that a block receives.
+  double plain_output = 0.0551;             ///< For each sum of a tile, in the plain epilogue,
+  double general_output = 0.12;             ///< in the general one,
+  double tma_output = 0.107;                ///< and in the wide kernel's stores through TMA.
+  double store_wait = 0.0119;               ///< For each sum that finds no free store buffer.
+  double direct_output = 0.14;              ///< For each plain result of a wide tile that has no store buffers.
+  double activation = 0.05, addend = 0.04;  ///< What these add for each result.
+  double lone_finish = 1.3;    ///< The ratio by which a warpgroup that finishes a whole tile is slower than two.
+  double hidden_finish = 0.2;  ///< The share of a hidden epilogue that still delays the products.
 };
 
 struct Hardware : Card {

@@ -1,7 +1,7 @@
 // A warp's accumulators, and their way to the output.
 //
-// The tensor cores idle meanwhile, so every instruction counts. The cheap steps are passes over all the accumulators,
-// each behind one branch. Unrolling the activations too would overflow the instruction cache, so they share a loop.
+// Every instruction counts here. The cheap steps are passes over all the accumulators, each behind one branch.
+// Unrolling the rest too would overflow the instruction cache, so it is a loop over chunks.
 #pragma once
 
 #include "cuda/structured/epilogue/elementwise.cuh"
@@ -9,166 +9,174 @@
 
 namespace spmul::cuda {
 
-/// Both sparse instructions leave fragments of 16 features by 8 tokens, in which register i of a lane has feature
-/// lane / 4 + i / 2 * 8 and token lane % 4 * 2 + i % 2. `Registers` has get<Index>() and set<Index>(bits) for `rows`
-/// rows of fragments, each `tokens` long and `row_step` features from the last.
-///
-/// Features and tokens count from the warp's first.
+/// `Registers` has read<First>(bits) and write<First>(bits), for an array's worth of its `rows` rows of fragments, each
+/// `tokens` long and `row_step` features from the last. Features and tokens count from the warp's first.
 template <class Registers>
 class WarpSums {
   static constexpr int row_registers = Registers::tokens / 2, registers = Registers::rows * row_registers;
 
  public:
-  /// A chunk is a few fragments of a row.
-  static constexpr int chunk_tokens = std::min(Registers::tokens, most_chunk_tokens),
-                       chunk_registers = chunk_tokens / 2;
-  /// A chunk's 16-bit elements, in the order of its registers.
-  using Pairs = std::uint32_t[chunk_registers / 2];
+  static constexpr int chunk_tokens = std::min(Registers::tokens, most_chunk_tokens);
+  using Values = Chunk<chunk_tokens>;
 
   __device__ __forceinline__ explicit WarpSums(Registers& held) : held_(held) {}
 
   /// Calls `visit` with each fragment's four registers.
   template <class Visit>
   __device__ __forceinline__ void for_each_fragment(Visit visit) const {
-    unrolled<registers / 4>([&](auto fragment) {
-      constexpr int i = 4 * fragment;
-      visit(uint4{bits<i>(), bits<i + 1>(), bits<i + 2>(), bits<i + 3>()});
+    unrolled<chunks>([&](auto index) {
+      typename Values::Elements bits;
+      held_.template read<index * Values::count>(bits);
+#pragma unroll
+      for (int i = 0; i < Values::count; i += 4) visit(uint4{bits[i], bits[i + 1], bits[i + 2], bits[i + 3]});
     });
   }
 
   /// Adds to each fragment the four numbers that load(fragment) gives.
   template <class Number, class Load>
   __device__ __forceinline__ void add(Load load) const {
-    unrolled<registers / 4>([&](auto fragment) {
-      const uint4 addends = load(fragment);
-      unrolled<4>([&](auto i) {
-        constexpr int index = 4 * decltype(fragment)::value + i;
-        set<index>(get<index, Number>() + bit_cast<Number>((&addends.x)[i]));
+    update([&](Values& chunk, int first) {
+#pragma unroll
+      for (int i = 0; i < Values::count; i += 4) {
+        const uint4 addends = load((first + i) / 4);
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          chunk.values[i + j] =
+              bit_cast<float>(bit_cast<Number>(chunk.values[i + j]) + bit_cast<Number>((&addends.x)[j]));
+      }
+    });
+  }
+
+  /// The epilogue's first step, and the only one that reads the tile's operands.
+  __device__ __forceinline__ void scale_and_add_bias(const Job& job, OperandView operands) const {
+    if (job.finishes_by_element || job.out.type == Type::int32) return;
+    if (job.sums_are_integers) {
+      update([](Values& chunk, int) {
+#pragma unroll
+        for (float& value : chunk.values) value = static_cast<float>(__float_as_int(value));
       });
-    });
-  }
-
-  /// Runs the epilogue for a plain output, and calls store(pairs, feature, token) with each chunk's results.
-  template <class Store>
-  __device__ __forceinline__ void finish_plainly(const Job& job, OperandView operands, Store store) const {
-    if (job.sums_are_integers) unrolled<registers>([&](auto i) { set<i>(static_cast<float>(get<i, std::int32_t>())); });
-    if (job.has_epilogue) {
-      job.has_token_operands ? scale_and_add_bias<true>(operands) : scale_and_add_bias<false>(operands);
-      const Activation& activation = job.epilogue.activation;
-      if (activation.kind > Activation::relu || activation.scale != 1) return activate_and_store(job, store);
-      if (activation.kind == Activation::relu) apply_relu(activation);
     }
-    job.out.type == Type::bf16 ? store_all<true>(store) : store_all<false>(store);
+    if (job.has_epilogue) job.has_token_operands ? apply_operands<true>(operands) : apply_operands<false>(operands);
   }
 
-  /// Runs the epilogue for any output, and stores the results. `first` is the warp's first element.
-  __device__ __forceinline__ void finish_generally(const Job& job, OperandView operands, Origin first) const {
-    const int lane = threadIdx.x % 32;
-    for_each_chunk([&](Chunk& sums, int feature, int token) {
-      feature += lane / 4;
-      token += lane % 4 * 2;
-      const Origin own{first.batch, first.feature + feature, first.token + token};
-      ElementEpilogue<ChunkPlaces>(job, operands.from(feature, token), own).finish(sums);
-    });
+  /// Runs the rest of the epilogue. `first` is the warp's corner. A `Writer` has these, for a chunk at (feature,
+  /// token):
+  ///
+  ///   add_addend(chunk, feature, token)
+  ///   store(chunk, feature, token)
+  ///   store_plainly(pairs, feature, token), for every chunk of a 16-bit tile if is_plain()
+  ///
+  /// Without `HasRoom`, the accumulators leave too few registers to finish by element or to activate exactly.
+  template <bool HasRoom, class Writer>
+  __device__ __forceinline__ void finish(const Job& job, Origin first, Writer& writer) const {
+    const Activation& activation = job.epilogue.activation;
+    if (job.only_converts && writer.is_plain()) {
+      if (activation.kind == Activation::relu)
+        update([&](Values& chunk, int) { activate_as<Activation::relu>(activation, chunk.values); });
+      return job.out.type == Type::bf16 ? store_all<Type::bf16>(writer) : store_all<Type::fp16>(writer);
+    }
+    const bool is_gated = Registers::rows == 2 && job.up_rows != 0;
+#pragma unroll 1
+    for (int index = 0; index < (is_gated ? row_registers : registers); index += Values::count) {
+      const int feature = feature_of(index), token = token_of(index);
+      if (token >= first.token_end - first.token) continue;
+      Values chunk = chunk_at<0, chunks>(index);
+      const auto visit_up = [&](auto visit) { visit_chunk<chunks / 2, chunks>(row_registers + index, visit); };
+      if (HasRoom && job.finishes_by_element) {
+        Values up{};
+        if (is_gated) up = chunk_at<chunks / 2, chunks>(row_registers + index);
+        ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
+      } else if (job.has_epilogue) {
+        // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
+#pragma unroll 1
+        for (int side = 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
+          if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
+          if (side == 1) break;
+          if (HasRoom && job.activates_exactly) {
+            chunk.transform_rolled([&](int, float value) { return activate(activation, value); });
+          } else {
+            activate_fast(activation, chunk.values);
+          }
+          if (is_gated) visit_up([&](const Values& up) { chunk.multiply(up); });
+        }
+      }
+      writer.store(chunk, feature, token);
+    }
   }
 
  private:
   static_assert(Registers::tokens % chunk_tokens == 0);
-  using Chunk = std::uint32_t[chunk_registers];
-
-  struct ChunkPlaces {
-    static constexpr int count = chunk_registers;
-    __device__ static constexpr int feature(unsigned i) { return i / 2 % 2 * 8; }
-    __device__ static constexpr int token(unsigned i) { return i / 4 * 8 + i % 2; }
-  };
+  static constexpr int chunks = registers / Values::count;
 
   __device__ static constexpr int feature_of(unsigned index) { return index / row_registers * Registers::row_step; }
   __device__ static constexpr int token_of(unsigned index) { return index % row_registers * 2; }
 
   template <int Index>
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t bits() const {
-    return held_.template get<Index>();
-  }
-  template <int Index, class Number = float>
-  [[nodiscard]] __device__ __forceinline__ Number get() const {
-    return bit_cast<Number>(bits<Index>());
-  }
-  template <int Index, class Number>
-  __device__ __forceinline__ void set(Number value) const {
-    held_.template set<Index>(bit_cast<std::uint32_t>(value));
+  [[nodiscard]] __device__ __forceinline__ Values read() const {
+    typename Values::Elements bits;
+    held_.template read<Index * Values::count>(bits);
+    return Values::of(bits);
   }
 
-  /// Registers have no run-time index, so this branches to the moves of the chunk that starts at `first`.
-  template <int Begin, int End>
-  __device__ __forceinline__ void read_chunk(int first, Chunk& sums) const {
+  /// Calls change(chunk, its first register) for each chunk, in place.
+  template <class Change>
+  __device__ __forceinline__ void update(Change change) const {
+    unrolled<chunks>([&](auto index) {
+      Values chunk = read<index>();
+      change(chunk, index * Values::count);
+      typename Values::Elements bits;
+      chunk.to_elements(Type::fp32, bits);
+      held_.template write<index * Values::count>(bits);
+    });
+  }
+
+  /// Calls visit(the chunk that starts at register `first`). Registers have no run-time index, so this branches to that
+  /// chunk's own code.
+  template <int Begin, int End, class Visit>
+  __device__ __forceinline__ void visit_chunk(int first, Visit visit) const {
     if constexpr (Begin + 1 == End) {
-      unrolled<chunk_registers>([&](auto i) { sums[i] = bits<Begin * chunk_registers + i>(); });
-    } else if (constexpr int middle = (Begin + End) / 2; first < middle * chunk_registers) {
-      read_chunk<Begin, middle>(first, sums);
+      visit(read<Begin>());
+    } else if (constexpr int middle = (Begin + End) / 2; first < middle * Values::count) {
+      visit_chunk<Begin, middle>(first, visit);
     } else {
-      read_chunk<middle, End>(first, sums);
+      visit_chunk<middle, End>(first, visit);
     }
   }
 
-  /// Calls visit(sums, feature, token) from a loop that is not unrolled, so its code exists once.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_chunk(Visit visit) const {
-#pragma unroll 1
-    for (int first = 0; first < registers; first += chunk_registers) {
-      Chunk sums;
-      read_chunk<0, registers / chunk_registers>(first, sums);
-      visit(sums, feature_of(first), token_of(first));
-    }
+  template <int Begin, int End>
+  [[nodiscard]] __device__ __forceinline__ Values chunk_at(int first) const {
+    Values found;
+    visit_chunk<Begin, End>(first, [&](const Values& chunk) { found = chunk; });
+    return found;
   }
 
   template <bool HasTokenOperands>
-  __device__ __forceinline__ void scale_and_add_bias(OperandView operands) const {
-    const unsigned lane = threadIdx.x % 32;
-    unrolled<Registers::rows>([&](auto row) {
-      const float2* by_feature = operands.by_feature + row * Registers::row_step + lane / 4;
-      const float2 features[] = {by_feature[0], by_feature[8]};
-      unrolled<row_registers>([&](auto i) {
-        constexpr int index = decltype(row)::value * row_registers + i;
-        if constexpr (HasTokenOperands) {
-          set<index>(OperandView::apply(get<index>(), features[i / 2 % 2],
-                                        operands.by_token[i / 4 * 8 + lane % 4 * 2 + i % 2]));
-        } else {
-          set<index>(OperandView::apply(get<index>(), features[i / 2 % 2]));
-        }
-      });
-    });
-  }
-
-  __device__ __forceinline__ void apply_relu(const Activation& activation) const {
-    unrolled<registers>([&](auto i) {
-      float value[] = {get<i>()};
-      activate_as<Activation::relu>(activation, value);
-      set<i>(value[0]);
-    });
-  }
-
-  template <bool ToBf16, class Store>
-  __device__ __forceinline__ void store_all(Store store) const {
-    unrolled<registers / chunk_registers>([&](auto index) {
-      constexpr int first = index * chunk_registers;
-      Pairs pairs;
-      unrolled<chunk_registers / 2>(
-          [&](auto i) { pairs[i] = ptx::round_pair(get<first + 2 * i>(), get<first + 2 * i + 1>(), ToBf16); });
-      store(pairs, feature_of(first), token_of(first));
-    });
-  }
-
-  template <class Store>
-  __device__ __forceinline__ void activate_and_store(const Job& job, Store store) const {
-    for_each_chunk([&](const Chunk& sums, int feature, int token) {
-      float values[chunk_registers];
-      memcpy(values, sums, sizeof(values));
-      activate_fast(job.epilogue.activation, values);
-      Pairs pairs;
+  __device__ __forceinline__ void apply_operands(OperandView operands) const {
+    operands = operands.from(Values::lane_feature(), Values::lane_token());
+    float2 features[2];
+    update([&](Values& chunk, int first) {
+      if (token_of(first) == 0) {
+        features[0] = operands.by_feature[feature_of(first)];
+        features[1] = operands.by_feature[feature_of(first) + 8];
+      }
 #pragma unroll
-      for (int i = 0; i < chunk_registers / 2; ++i)
-        pairs[i] = ptx::round_pair(values[2 * i], values[2 * i + 1], job.out.type == Type::bf16);
-      store(pairs, feature, token);
+      for (int i = 0; i < Values::count; ++i) {
+        float& value = chunk.values[i];
+        if constexpr (HasTokenOperands) {
+          value = OperandView::apply(value, features[i / 2 % 2], operands.by_token[token_of(first) + Values::token(i)]);
+        } else {
+          value = OperandView::apply(value, features[i / 2 % 2]);
+        }
+      }
+    });
+  }
+
+  template <Type Out, class Writer>
+  __device__ __forceinline__ void store_all(Writer& writer) const {
+    unrolled<chunks>([&](auto index) {
+      typename Values::Pairs pairs;
+      read<index>().to_pairs(Out, pairs);
+      writer.store_plainly(pairs, feature_of(index * Values::count), token_of(index * Values::count));
     });
   }
 

@@ -1,5 +1,5 @@
-// Activations for outputs of 16 bits or fewer. An epilogue does not overlap the tensor cores' work, so its instructions
-// count: these take about ten an element and stay within a third of fp16's last place.
+// Activations for outputs of 16 bits or fewer. With a short k an epilogue takes as long as the products, so its
+// instructions count: these take about ten an element and stay within a third of fp16's last place.
 #pragma once
 
 #include "core/structured/epilogue.hpp"

@@ -34,13 +34,15 @@ struct alignas(16) TileOperands {
 #pragma unroll 1
     for (int i = thread; i < Features + Tokens; i += threads) {
       const bool is_feature = i < Features;
-      const int feature = is_feature ? origin.feature + i : 0, token = is_feature ? 0 : origin.token + i - Features;
+      const bool is_up = is_feature && job.up_rows != 0 && i >= Features / 2;
+      const int feature = is_feature ? origin.feature + i - (is_up ? Features / 2 : 0) : 0;
+      const int row = feature + (is_up ? job.up_rows : 0), token = is_feature ? 0 : origin.token + i - Features;
       const View& scale = is_feature ? e.feature_scale : e.token_scale;
       const bool owns_bias = is_feature ? e.bias.row_stride == 0 : e.bias.row_stride != 0 && e.bias.col_stride == 0;
       float2 pair{is_feature ? e.alpha : 1, 0};
-      if (feature < job.features() && token < job.tokens()) {
-        if (scale.is_present()) pair.x *= scale.load<float>(origin.batch, token, feature);
-        if (e.bias.is_present() && owns_bias) pair.y = e.bias.load<float>(origin.batch, token, feature);
+      if (feature < job.features() && token < origin.token_end) {
+        if (scale.is_present()) pair.x *= scale.load<float>(origin.batch, token, row);
+        if (e.bias.is_present() && owns_bias) pair.y = e.bias.load<float>(origin.batch, token, row);
       }
       scale_and_bias[i] = pair;
     }

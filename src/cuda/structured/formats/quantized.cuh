@@ -29,6 +29,20 @@ class LevelFragments {
     }
   }
 
+  /// The same for the 16 rows from any `first_row` of a column of superblocks, which lie `pitch` bytes apart. A word
+  /// holds a row and the row 8 below, so unless `is_aligned` to 16 rows, some lanes take their rows from two.
+  __device__ __forceinline__ static LevelFragments from_rows(ptx::SharedAddress column, int pitch, int scales,
+                                                             unsigned first_row, bool is_aligned) {
+    const unsigned lane = threadIdx.x % 32, own_row = first_row + lane / 4;
+    const auto holding = [&](unsigned row) {
+      return LevelFragments(column + row / Superblock::rows * pitch, scales,
+                            row / 16 % 4 * 32 + row % 8 * 4 + lane % 4);
+    };
+    LevelFragments own = holding(own_row);
+    if (!is_aligned) own.shift_in(holding(own_row + 8), own_row / 8 % 2 != 0);
+    return own;
+  }
+
   /// A step's metadata, for the sparsity selector step % 2.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t word(int step) const {
     return legal_word(step < 2 ? words_.x : words_.y);
@@ -46,6 +60,22 @@ class LevelFragments {
   }
 
  private:
+  /// If `condition` holds, the second of these rows becomes the first, and the first of `next` the second.
+  __device__ __forceinline__ void shift_in(const LevelFragments& next, bool condition) {
+    constexpr std::uint32_t firsts = Bits == 4 ? 0x0F0F0F0F : 0x00FF00FF;
+#pragma unroll
+    for (int i = 0; i < Bits; ++i) {
+      std::uint32_t& word = (&levels_[i / 4].x)[i % 4];
+      word = condition ? (word >> Bits & firsts) | ((&next.levels_[i / 4].x)[i % 4] & firsts) << Bits : word;
+    }
+    const std::uint32_t halves = condition ? 0x5432 : 0x3210;
+    words_ = {__byte_perm(words_.x, legal_word(next.words_.x), halves),
+              __byte_perm(words_.y, legal_word(next.words_.y), halves)};
+#pragma unroll
+    for (int step = 0; step < superblock_steps; ++step)
+      scales_[step] = __byte_perm(scales_[step], next.scales_[step], halves);
+  }
+
   /// Converting would run at a quarter of the rate. So a level goes into the low bits of a number whose last place is
   /// 1, with its sign flipped, and the offset is taken away again.
   __device__ __forceinline__ static Pair to_floats(std::uint32_t two_levels) {

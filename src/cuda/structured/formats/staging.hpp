@@ -34,9 +34,15 @@ struct StagedWeight {
   Staging staging;
   Type type;
   int slice_row_bits;  ///< What one slice of a row has besides plain values: metadata, and any levels and scales.
+  bool is_gated = false;
+  int up_offset = 0;  ///< How far into a block of metadata the rows of a gated weight's `up` start.
 
-  [[nodiscard]] constexpr int encoded_bytes(int features, int slices) const {
-    return features / 8 * slices * slice_row_bits;
+  [[nodiscard]] constexpr int encoded_bytes(int rows, int slices) const { return rows / 8 * slices * slice_row_bits; }
+
+  /// Metadata and levels interleave their rows, and can be fetched only in aligned boxes of half a tile. So if `up`
+  /// starts inside one, a stage holds a third box, and each lane picks its rows.
+  [[nodiscard]] constexpr int encoded_rows(int features) const {
+    return features + (up_offset % (features / 2) != 0 ? features / 2 : 0);
   }
   bool operator==(const StagedWeight&) const = default;
 };

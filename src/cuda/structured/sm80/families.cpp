@@ -1,39 +1,48 @@
-// The mma and fp32 families: their candidates, what they can run, and their estimates.
-#include <cmath>
-
+// The two families of the mma.sp kernel: their candidates, what they can run, and their estimates.
 #include "core/error.hpp"
 #include "cuda/structured/sm80/tiles.hpp"
 
 namespace spmul::cuda {
 namespace {
 
-std::vector<Config> mma_candidates(const Problem& problem) {
+template <Family Id>
+std::vector<Config> candidates(const Problem& problem) {
   std::vector<Config> configs;
-  for_each_suitable_tile(mma_tiles, problem, [&](const MmaTile& tile) {
-    for_each_split({Family::mma, tile.features, tile.tokens, 1, tile.stages}, problem,
+  for_each_suitable_tile(mma_tiles, Id, problem, [&](const MmaTile& tile) {
+    for_each_split({Id, tile.features, tile.tokens, 1, tile.stages}, problem,
                    [&](const Config& config) { configs.push_back(config); });
   });
   return configs;
 }
 
-bool mma_can_run(const Config& config, const Problem& problem) {
+bool can_run(const Config& config, const Problem& problem) {
   const MmaTile* tile = find_tile(mma_tiles, config, problem.weight);
-  if (tile == nullptr || problem.needs_cuda_cores) return false;
-  if (config != Config{Family::mma, tile->features, tile->tokens, config.split, tile->stages}) return false;
-  return config.split == 1 ||
-         (is_between(config.split, 2, Card::max_cluster) && problem.hardware->resident_clusters.at(config.split) > 0 &&
-          config.split <= ceil_div(problem.slices, tile->depth()) &&
-          tile->shared_bytes(problem.weight, config.split) <= problem.hardware->shared_bytes_per_block);
+  if (tile == nullptr || problem.needs_full_fp32 != tile->splits_fp32) return false;
+  if (config != Config{config.family, tile->features, tile->tokens, config.split, tile->stages}) return false;
+  const bool can_split = is_between(config.split, 2, Card::max_cluster) &&
+                         problem.hardware->resident_clusters.at(config.split) > 0 &&
+                         config.split <= ceil_div(problem.slices, tile->depth());
+  return (config.split == 1 || can_split) &&
+         tile->shared_bytes(problem.weight, config.split) <= problem.hardware->shared_bytes_per_block;
 }
 
-Choice mma_estimate(const Config& config, const Problem& problem) {
+/// A stage's time on a multiprocessor's arithmetic units.
+double arithmetic_nanoseconds(const MmaTile& tile, const Rates& rate) {
+  const double rows = tile.depth() * tile.features / 16.0, cols = tile.tokens / 8.0;
+  if (tile.splits_fp32) {
+    // Each warp splits all the operands that it reads.
+    const double operands = rows * tile.token_warps + tile.depth() * cols * tile.feature_warps;
+    return rate.fp32_fragment * rows * cols + rate.fp32_split * operands;
+  }
+  // An instruction takes half a slice of 16 features and 8 tokens.
+  return 2 * rows * (rate.mma_fragment * cols + rate.formats.at(tile.staging.format).mma_unpack * tile.token_warps);
+}
+
+Choice estimate(const Config& config, const Problem& problem) {
   const MmaTile& tile = *find_tile(mma_tiles, config, problem.weight);
   const Rates& rate = problem.hardware->rates;
-  // An instruction takes half a slice of 16 features and 8 tokens.
-  const double operands = 2.0 * tile.depth() * tile.features / 16;
-  const double unpacking = rate.formats.at(tile.staging.format).mma_unpack * tile.token_warps;
-  const double busy = operands * (rate.mma_fragment * tile.tokens / 8 + unpacking) +
-                      rate.mma_byte * tile.depth() * slice_load_bytes(config, problem);
+  const double busy =
+      arithmetic_nanoseconds(tile, rate) + rate.mma_byte * tile.depth() * slice_load_bytes(config, problem);
   const BlockCost block{tile.depth(),
                         busy,
                         busy + rate.mma_stage_gap,
@@ -52,37 +61,18 @@ std::string mma_reason(const Problem& problem) {
   const bool may_transpose = size_of(problem.weight.type) == 2 && problem.weight.staging.takes_column_major_x;
   return concat("with this weight, the narrow and wide kernels need x ",
                 may_transpose ? "row- or column-major" : "row-major",
-                ", with positive strides and aligned to 16 bytes");
-}
-
-std::vector<Config> fp32_candidates(const Problem& /*problem*/) {
-  std::vector<Config> configs(fp32_tiles.size());
-  std::ranges::transform(fp32_tiles, configs.begin(),
-                         [](Fp32Tile tile) { return Config{Family::fp32, Fp32Tile::features, tile.tokens}; });
-  return configs;
-}
-
-bool fp32_can_run(const Config& config, const Problem& problem) {
-  return problem.needs_cuda_cores && std::ranges::count(fp32_candidates(problem), config) > 0;
-}
-
-/// This only has to rank two tiles. A slice takes about 20 ns for its weight, and 5 for each token's reads of x.
-Choice fp32_estimate(const Config& config, const Problem& problem) {
-  const double waves = std::ceil(static_cast<double>(problem.steps(config)) / problem.hardware->multiprocessors);
-  const double summing = waves * static_cast<double>(problem.slices) * (20 + 5 * config.tile_tokens);
-  return {problem, config, (problem.hardware->rates.launch + summing) / 1000,
-          Fp32Tile{config.tile_tokens}.shared_bytes()};
+                ", with positive strides and aligned to 16 bytes, or a workspace to copy it to");
 }
 
 std::string fp32_reason(const Problem& /*problem*/) {
-  return "tensor cores round fp32 to TF32, and take it only with the 1:2 pattern and the option fast";
+  return "it splits fp32 into bf16 parts, since TF32 needs the 1:2 pattern and the option fast";
 }
 
 }  // namespace
 
-const KernelFamily mma_family{Family::mma, "mma",        Kernel::mma, true,      mma_candidates,
-                              mma_can_run, mma_estimate, launch_mma,  mma_reason};
-const KernelFamily fp32_family{Family::fp32, "fp32",        Kernel::automatic, true,       fp32_candidates,
-                               fp32_can_run, fp32_estimate, launch_fp32,       fp32_reason};
+const KernelFamily mma_family{Family::mma, "mma",    Kernel::mma, true,      candidates<Family::mma>,
+                              can_run,     estimate, launch_mma,  mma_reason};
+const KernelFamily fp32_family{Family::fp32, "fp32",   Kernel::automatic, true,       candidates<Family::fp32>,
+                               can_run,      estimate, launch_mma,        fp32_reason};
 
 }  // namespace spmul::cuda

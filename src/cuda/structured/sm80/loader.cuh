@@ -5,15 +5,16 @@
 #pragma once
 
 #include "cuda/ptx/memory.cuh"
-#include "cuda/structured/scheduler/batched.hpp"
+#include "cuda/structured/scheduler/scheduler.cuh"
 #include "cuda/structured/sm80/tiles.hpp"
 
 namespace spmul::cuda {
 
-/// Where a byte of a row lies in a box. Permuting each row's 16-byte units keeps ldmatrix free of bank conflicts.
-/// Padding would too, but cp.async slows down when a line of its source straddles two lines of shared memory.
+/// Where a byte of a row lies in a box. Permuting each row's 16-byte units keeps ldmatrix free of bank conflicts,
+/// and also loads of 32 bytes from each of four rows. Padding would too, but cp.async slows down when a line of its
+/// source straddles two lines of shared memory.
 __device__ __forceinline__ unsigned swizzled(unsigned pitch, unsigned row, unsigned byte) {
-  return row * pitch + (byte ^ 16 * (pitch == 64 ? row / 2 % 4 : row % 8));
+  return row * pitch + (byte ^ 16 * ((pitch == 64 ? row / 2 % 2 : row % 4) * 2 + row / 4 % 2));
 }
 
 /// This thread's 16-byte column of a box of `Rows` rows, which moves along k.
@@ -62,7 +63,7 @@ class RowCopier {
   int rows_left_;
 };
 
-/// Each format's file defines its copier. That has prefetch(), and copy_and_advance<IsWhole>(stage, weight, k_stage),
+/// Each format's file defines its copier. That has prefetch(), and copy_and_advance<IsWhole>(stage, job, k_stage),
 /// where a whole stage lies inside the weight along k.
 template <MmaTile Tile, class Format = FormatOf<Tile>>
 class WeightCopier;
@@ -72,7 +73,7 @@ template <class Bits>
 __device__ __forceinline__ void gather(const View& x, Origin origin, int first_col, int most_tokens, int row_words,
                                        ptx::SharedAddress box) {
   constexpr int per_word = 4 / sizeof(Bits), words_at_once = sizeof(Bits) == 1 ? 2 : 4, step = 8;
-  const int tokens = min(most_tokens, static_cast<int>(x.rows) - origin.token), cols = x.cols;
+  const int tokens = min(most_tokens, origin.token_end - origin.token), cols = x.cols;
   const std::int64_t stride = x.col_stride;
   const bool along_tokens = tokens >= step && llabs(x.row_stride) < llabs(stride);
 #pragma unroll 1
@@ -103,10 +104,9 @@ class MmaLoader {
   __device__ __forceinline__ MmaLoader(const Job& job, Origin origin, int first, int end)
       : job_(job),
         origin_(origin),
-        weight_({job.weight}, origin, first),
-        x_(static_cast<const std::byte*>(job.x.data) +
-               job.x.offset(origin.batch, origin.token, 0) * size_of(job.x.type),
-           job.x.row_stride * size_of(job.x.type), job.tokens() - origin.token, first),
+        weight_(job, origin, first),
+        x_(job.x.address(origin.batch, origin.token, 0), job.x.row_stride * size_of(job.x.type),
+           origin.token_end - origin.token, first),
         k_stage_(first),
         end_(end),
         whole_end_(job.x.has_aligned_rows(16)
@@ -122,10 +122,10 @@ class MmaLoader {
   template <class Bits>
   __device__ __forceinline__ void load_next(ptx::SharedAddress stage) {
     if (k_stage_ < whole_end_) {
-      weight_.template copy_and_advance<true>(stage, {job_.weight}, k_stage_);
+      weight_.template copy_and_advance<true>(stage, job_, k_stage_);
       x_.copy_whole(stage);
     } else if (k_stage_ < end_) {
-      weight_.template copy_and_advance<false>(stage, {job_.weight}, k_stage_);
+      weight_.template copy_and_advance<false>(stage, job_, k_stage_);
       load_irregular_x<Bits>(stage);
     }
     ptx::commit_copies();

@@ -8,8 +8,8 @@
 #include "cuda/structured/epilogue/split_k.cuh"
 #include "cuda/structured/epilogue/warp_writer.cuh"
 #include "cuda/structured/launch.cuh"
+#include "cuda/structured/sm80/fp32.cuh"
 #include "cuda/structured/sm80/quantized.cuh"
-#include "cuda/structured/sm80/two_four.cuh"
 
 namespace spmul::cuda {
 namespace {
@@ -39,7 +39,8 @@ __device__ __forceinline__ void run_pipeline(ptx::SharedAddress first_stage, int
 
 template <std::size_t Index>
 __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_registers())
-    mma_kernel(const __grid_constant__ Job job, const Schedule schedule, const __grid_constant__ SplitK split) {
+    mma_kernel(const __grid_constant__ Job job, const __grid_constant__ Schedule schedule,
+               const __grid_constant__ SplitK split, int stage_bytes) {
   constexpr MmaTile Tile = mma_tiles[Index];
   extern __shared__ __align__(128) std::byte mma_shared[];
   static_assert(sizeof(MmaHeader<Tile>) == Tile.header_bytes());
@@ -47,9 +48,11 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   const ptx::SharedAddress first_stage = ptx::shared_address(&header + 1);
 
   const int part = ptx::rank_in_cluster(), thread = threadIdx.x;
-  const Origin origin = schedule.origin(ptx::cluster_index());
+  Scheduler scheduler(job, schedule, ptx::cluster_index());
+  scheduler.fill_other_tokens(thread, MmaTile::threads);
+  if (job.is_grouped() && ptx::cluster_index() >= scheduler.steps()) return;
+  const Origin origin = scheduler.origin(ptx::cluster_index());
   const int first = split.starts[part], end = split.starts[part + 1];
-  const int stage_bytes = Tile.stage_bytes(staged(FormatOf<Tile>{job.weight}));
   MmaLoader<Tile> loader(job, origin, first, end);
 
   loader.prefetch();
@@ -57,8 +60,8 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   ptx::wait_for_previous_kernel();
   if (job.has_epilogue) header.operands.load(job, origin, thread, MmaTile::threads);
 
-  WarpProduct<Tile> product;
-  product.visit_multiply(job.weight, [&]<class Bits>(auto multiply) {
+  std::conditional_t<Tile.splits_fp32, Fp32Product<Tile>, WarpProduct<Tile>> product;
+  product.visit_multiply(job, first, [&]<class Bits>(auto multiply) {
     run_pipeline<Bits>(first_stage, stage_bytes, end - first, loader, multiply);
   });
 
@@ -69,7 +72,10 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   __syncthreads();  // Partial sums overwrite stages that other warps, and then other blocks, may still be reading.
   if (split.parts > 1) ptx::sync_cluster();
   reduction.add_up(sums, job.sums_are_integers);
-  if (reduction.is_owner()) writer.write(sums, header.operands.view());
+  if (!reduction.is_owner()) return;
+  if constexpr (Tile.splits_fp32) product.redo_sums_that_are_not_finite(job, origin);
+  sums.scale_and_add_bias(job, writer.own_operands(header.operands.view(), warp));
+  writer.write(sums);
 }
 
 }  // namespace
@@ -79,10 +85,11 @@ void launch_mma(Queue queue, const Product& product, const Choice& choice) {
   const Hardware& hardware = *choice.problem.hardware;
   visit_tile<mma_tiles>(config, choice.problem.weight, [&]<std::size_t Index>() {
     constexpr MmaTile tile = mma_tiles[Index];
-    const Schedule schedule(product, config, 2 * hardware.multiprocessors);
+    const Schedule schedule(product, config, hardware, 2 * hardware.multiprocessors);
     const SplitK split(ceil_div(choice.problem.slices, tile.depth()), config.split, tile.warps());
-    const Grid grid{schedule.steps() * config.split, MmaTile::threads, choice.shared_bytes, config.split};
-    launch_overlapped<mma_kernel<Index>>(queue, hardware, grid, Job(product), schedule, split);
+    const Grid grid{schedule.most_steps * config.split, MmaTile::threads, choice.shared_bytes, config.split};
+    launch_overlapped<mma_kernel<Index>>(queue, hardware, grid, Job(product), schedule, split,
+                                         tile.stage_bytes(choice.problem.weight));
   });
 }
 

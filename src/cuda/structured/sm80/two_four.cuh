@@ -2,73 +2,135 @@
 #pragma once
 
 #include "cuda/ptx/math.cuh"
+#include "cuda/structured/formats/word_place.cuh"
 #include "cuda/structured/sm80/warp_tile.cuh"
 
 namespace spmul::cuda {
 
-/// A stage's metadata is a patch of 32 rows for each block along k and each 32 features. Each thread copies 16 bytes.
+/// A box of a stage's metadata has a patch of 32 rows for each block along k and each 32 features. Each thread copies
+/// 16 bytes, and those of the second box copy any third too.
 template <MmaTile Tile>
 class MetadataCopier {
-  static constexpr int patch_rows = 32, patch_words = 64, patches = Tile.features / patch_rows;
-  static_assert(2 * Tile.depth() * patches * patch_words / 4 <= MmaTile::threads);
+  static constexpr int box_rows = Tile.warps().box_rows(), patch_rows = 32, patch_words = 64,
+                       patches = box_rows / patch_rows;
+  static_assert(2 * Tile.depth() * Tile.features / patch_rows * patch_words / 4 <= MmaTile::threads);
 
  public:
-  __device__ __forceinline__ MetadataCopier(const TwoFour& weight, Origin origin, int k_stage) {
-    const int patch = threadIdx.x / (patch_words / 4), word = threadIdx.x % (patch_words / 4) * 4;
-    stage_blocks_ = Tile.depth() * metadata_blocks_per_slice(weight.type);
-    const int block = k_stage * stage_blocks_ + patch / patches, row = origin.feature + patch % patches * patch_rows;
-    from_ = weight.words(origin.batch) + weight.word_of(row, std::int64_t{block} * metadata::block_groups) +
+  static constexpr int block_bytes = 4 * patches * patch_words;  ///< From one block along k to the next, in a box.
+
+  __device__ __forceinline__ MetadataCopier(const Job& job, Origin origin) {
+    const TwoFour weight{job.weight};
+    const unsigned patch = threadIdx.x / (patch_words / 4), word = threadIdx.x % (patch_words / 4) * 4;
+    const unsigned box = patch / patches / stage_blocks(weight), second_half = job.second_half<box_rows>();
+    block_ = patch / patches % stage_blocks(weight);
+    copies_ = box < Tile.features / box_rows ? 1 : 0;
+    if (box == 1 && second_half % box_rows != 0) copies_ *= 2;
+    // A patch below the weight's last repeats it.
+    const auto word_of = [&](std::int64_t row) {
+      return weight.word_of(min(row, weight.row_blocks() * metadata::block_rows - patch_rows), 0);
+    };
+    const std::int64_t row =
+        origin.feature + patch % patches * patch_rows + (box == 1 ? second_half / box_rows * box_rows : 0);
+    from_ = weight.words(origin.batch) + word_of(row) +
             (weight.is_eight_bit() ? word : word / 32 * metadata::half_words + word % 32);
-    step_ = weight.block_start(0, stage_blocks_);
-    blocks_left_ = static_cast<int>(weight.col_blocks()) - block;
-    has_work_ = patch / patches < stage_blocks_;
+    to_third_ = static_cast<int>(word_of(row + box_rows) - word_of(row));
   }
 
-  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress to) {
-    if (has_work_) ptx::copy_async(to + 16 * threadIdx.x, from_, blocks_left_ > 0);
-    from_ += step_;
-    blocks_left_ -= stage_blocks_;
+  __device__ __forceinline__ void copy(ptx::SharedAddress to, const TwoFour& weight, int k_stage) const {
+    // A block of 2:4 fp32 describes two slices, and each gets a copy.
+    const int block = (k_stage * stage_blocks(weight) + block_) >>
+                      (Tile.splits_fp32 && weight.pattern == Pattern::two_of_four ? 1 : 0);
+    const std::uint32_t* from = from_ + weight.block_start(0, block);
+    const bool exists = block < weight.col_blocks();
+    to += 16 * threadIdx.x;
+    if (copies_ > 0) ptx::copy_async(to, from, exists);
+    if (Tile.warps().can_gate() && copies_ > 1)
+      ptx::copy_async(to + stage_blocks(weight) * block_bytes, from + to_third_, exists);
   }
 
-  /// Where a lane finds its word for the 16 rows from `feature`, in bytes.
-  __device__ __forceinline__ static int offset_of(bool eight_bit, int block, int feature, int lane) {
-    const int word = metadata::word_of_lane(eight_bit, feature % patch_rows, lane);
-    return 4 * ((block * patches + feature / patch_rows) * patch_words + word / metadata::half_words * 32 +
-                word % metadata::half_words);
+  /// Where a lane finds its word in a stage's first block, for the 16 rows from `first_row`.
+  __device__ __forceinline__ static WordPlace place_of(Type type, unsigned first_row, unsigned lane) {
+    return {size_of(type) == 1, first_row, lane, [&](unsigned row, unsigned group) {
+              const unsigned word = metadata::word_of(size_of(type) == 1, row % patch_rows, group);
+              return Tile.values_end() + row / box_rows * Tile.depth() * metadata_blocks_per_slice(type) * block_bytes +
+                     4 * (row % box_rows / patch_rows * patch_words + word / metadata::half_words * 32 +
+                          word % metadata::half_words);
+            }};
   }
 
  private:
+  __device__ __forceinline__ static int stage_blocks(const TwoFour& weight) {
+    return Tile.depth() * metadata_blocks_per_slice(weight.type);
+  }
+
   const std::uint32_t* from_;
-  std::int64_t step_;
-  int stage_blocks_, blocks_left_;
-  bool has_work_;
+  int block_, copies_, to_third_;
 };
 
 template <MmaTile Tile>
 class WeightCopier<Tile, TwoFour> {
-  static constexpr int row_bytes = Tile.value_pitch();
+  static constexpr int row_bytes = Tile.value_pitch(), box_rows = Tile.warps().box_rows();
+  using Values = RowCopier<box_rows, row_bytes>;
 
  public:
-  __device__ __forceinline__ WeightCopier(const TwoFour& weight, Origin origin, int k_stage)
-      : values_(weight.values(origin.batch, origin.feature), weight.row_bytes(), weight.rows - origin.feature, k_stage),
-        metadata_(weight, origin, k_stage) {}
+  __device__ __forceinline__ WeightCopier(const Job& job, Origin origin, int k_stage)
+      : first_(values_from(job, origin, 0, k_stage)),
+        second_(values_from(job, origin, job.second_half<box_rows>(), k_stage)),
+        metadata_(job, origin) {}
 
-  __device__ __forceinline__ void prefetch() const { values_.prefetch(); }
+  __device__ __forceinline__ void prefetch() const {
+    first_.prefetch();
+    if constexpr (Tile.warps().can_gate()) second_.prefetch();
+  }
 
   template <bool IsWhole>
-  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const TwoFour& weight, int k_stage) {
-    if constexpr (IsWhole) {
-      values_.copy_whole(stage + Tile.values_start());
-    } else {
-      values_.copy_part(stage + Tile.values_start(), weight.row_bytes() - std::int64_t{k_stage} * row_bytes);
-    }
-    values_.advance();
-    metadata_.copy_and_advance(stage + Tile.values_end());
+  __device__ __forceinline__ void copy_and_advance(ptx::SharedAddress stage, const Job& job, int k_stage) {
+    const TwoFour weight{job.weight};
+    const auto copy = [&](Values& values, ptx::SharedAddress box) {
+      IsWhole ? values.copy_whole(box) : values.copy_part(box, weight.row_bytes() - std::int64_t{k_stage} * row_bytes);
+      values.advance();
+    };
+    copy(first_, stage + Tile.values_start());
+    if constexpr (Tile.warps().can_gate()) copy(second_, stage + Tile.values_start() + box_rows * row_bytes);
+    metadata_.copy(stage + Tile.values_end(), weight, k_stage);
   }
 
  private:
-  RowCopier<Tile.features, row_bytes> values_;
+  __device__ __forceinline__ static Values values_from(const Job& job, Origin origin, int below, int k_stage) {
+    const TwoFour weight{job.weight};
+    const int row = origin.feature + below;
+    return {weight.values(origin.batch, row), weight.row_bytes(), weight.rows - row, k_stage};
+  }
+
+  Values first_, second_;
   MetadataCopier<Tile> metadata_;
+};
+
+/// A warp's rows of fragments, in a stage of a weight in the plain format.
+template <MmaTile Tile>
+class WarpWeight {
+ public:
+  /// `lane` is the one whose metadata this lane is to read.
+  __device__ __forceinline__ WarpWeight(const Job& job, Type type, const WarpTile<Tile>& tile, unsigned lane)
+      : first_(MetadataCopier<Tile>::place_of(type, tile.encoded_row(job, 0), lane)),
+        second_(MetadataCopier<Tile>::place_of(type, tile.encoded_row(job, 1), lane)),
+        feature_(tile.feature) {}
+
+  /// The offset in a stage of a byte of values, in a row of a fragment.
+  [[nodiscard]] __device__ __forceinline__ unsigned value_at(int fragment, unsigned row, unsigned byte) const {
+    return Tile.values_start() + (feature_ + fragment * WarpTile<Tile>::row_step) * Tile.value_pitch() +
+           swizzled(Tile.value_pitch(), row, byte);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t load_word(ptx::SharedAddress stage, int block,
+                                                                   int fragment) const {
+    stage += block * MetadataCopier<Tile>::block_bytes;
+    return fragment == 0 ? first_.load_whole(stage) : second_.load_halves(stage);
+  }
+
+ private:
+  WordPlace first_, second_;
+  unsigned feature_;
 };
 
 template <MmaTile Tile>
@@ -79,36 +141,27 @@ class WarpProduct<Tile, TwoFour> {
   WarpTile<Tile> tile;
 
   template <class Visit>
-  __device__ __forceinline__ void visit_multiply(const PackedView& weight, Visit visit) {
-    visit_weight_type(weight.type, [&]<class T>() {
-      visit.template operator()<BitsOf<T>>([&](ptx::SharedAddress stage) { add_slice<weight_type_of<T>>(stage); });
+  __device__ __forceinline__ void visit_multiply(const Job& job, int /*k_stage*/, Visit visit) {
+    visit_weight_type(job.weight.type, [&]<class T>() {
+      const WarpWeight<Tile> weight(job, weight_type_of<T>, tile, tile.lane);
+      visit.template operator()<BitsOf<T>>(
+          [&](ptx::SharedAddress stage) { add_slice<weight_type_of<T>>(stage, weight); });
     });
   }
 
  private:
   template <Type Element>
-  __device__ __forceinline__ void add_slice(ptx::SharedAddress stage) {
+  __device__ __forceinline__ void add_slice(ptx::SharedAddress stage, const WarpWeight<Tile>& weight) {
     if constexpr (is_fp8(Element)) {
-      add_widened_slice<Element == Type::fp8_e4m3 ? __NV_E4M3 : __NV_E5M2>(stage);
+      add_widened_slice<Element == Type::fp8_e4m3 ? __NV_E4M3 : __NV_E5M2>(stage, weight);
     } else {
-      add_step<Element, 0>(stage);
-      add_step<Element, 1>(stage);
+      add_step<Element, 0>(stage, weight);
+      add_step<Element, 1>(stage, weight);
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ unsigned value_at(int fragment, unsigned row, unsigned byte) const {
-    return Tile.values_start() + (tile.feature + 16 * fragment) * Tile.value_pitch() +
-           swizzled(Tile.value_pitch(), row, byte);
-  }
-
-  __device__ __forceinline__ std::uint32_t load_word(ptx::SharedAddress stage, bool eight_bit, int block,
-                                                     int row) const {
-    const int offset = MetadataCopier<Tile>::offset_of(eight_bit, block, tile.feature + 16 * row, tile.lane);
-    return legal_word(ptx::load_shared(stage + Tile.values_end() + offset));
-  }
-
   template <Type Element, int Step>
-  __device__ __forceinline__ void add_step(ptx::SharedAddress stage) {
+  __device__ __forceinline__ void add_step(ptx::SharedAddress stage, const WarpWeight<Tile>& weight) {
     constexpr bool is_eight_bit = size_of(Element) == 1;
     const int step = 2 * tile.k_share + Step;
     const auto load = [](std::uint32_t (&to)[4], ptx::SharedAddress row) {
@@ -121,8 +174,8 @@ class WarpProduct<Tile, TwoFour> {
     std::uint32_t a[rows][4], words[rows];
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      load(a[row], stage + value_at(row, tile.lane % 16, 32 * step + tile.lane / 16 * 16));
-      words[row] = load_word(stage, is_eight_bit, is_eight_bit ? step : tile.k_share, row);
+      load(a[row], stage + weight.value_at(row, tile.lane % 16, 32 * step + tile.lane / 16 * 16));
+      words[row] = weight.load_word(stage, is_eight_bit ? step : tile.k_share, row);
     }
 #pragma unroll
     for (int col = 0; col < cols; ++col) {
@@ -137,7 +190,7 @@ class WarpProduct<Tile, TwoFour> {
   /// fp8 is widened to fp16, exactly. Of the cards that run this kernel, Ampere and Hopper have no fp8 form of the
   /// instruction, and Ada's has a short accumulator.
   template <__nv_fp8_interpretation_t Format>
-  __device__ __forceinline__ void add_widened_slice(ptx::SharedAddress stage) {
+  __device__ __forceinline__ void add_widened_slice(ptx::SharedAddress stage, const WarpWeight<Tile>& weight) {
     const int quad = tile.lane / 4, quad_lane = tile.lane % 4;
     const auto load_pair = [](ptx::SharedAddress address) {
       return ptx::widen_pair<Format>(ptx::load_shared_half(address));
@@ -150,9 +203,9 @@ class WarpProduct<Tile, TwoFour> {
       for (int row = 0; row < rows; ++row) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          a[row][i] = load_pair(stage + value_at(row, quad + i % 2 * 8, k / 2 + i / 2 * 8 + 2 * quad_lane));
+          a[row][i] = load_pair(stage + weight.value_at(row, quad + i % 2 * 8, k / 2 + i / 2 * 8 + 2 * quad_lane));
         // Two lanes hold 8 groups of a row each, and the 16-bit instruction wants 4 groups of both rows in each.
-        const std::uint32_t own = load_word(stage, true, 2 * tile.k_share + quarter / 2, row);
+        const std::uint32_t own = weight.load_word(stage, 2 * tile.k_share + quarter / 2, row);
         const int holder = quarter % 2 * 2;
         words[row] = __byte_perm(__shfl_sync(~0U, own, holder, 4), __shfl_sync(~0U, own, holder + 1, 4),
                                  quad_lane % 2 == 0 ? 0x5410 : 0x7632);

@@ -9,21 +9,34 @@ namespace spmul::cuda {
 /// The sums, as WarpSums takes them, in `rows` by `cols` fragments of 16 features and 8 tokens.
 template <MmaTile Tile>
 struct WarpTile {
-  static constexpr int row_step = 16, rows = Tile.warps().warp_features() / row_step;
+  static constexpr int row_step = Tile.warps().row_step(), rows = Tile.features / row_step;
   static constexpr int tokens = Tile.warps().warp_tokens(), cols = tokens / 8;
 
+  static_assert(rows <= 2);
+
   unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  unsigned feature = Tile.warps().row_of(warp) * (row_step * rows), token = Tile.warps().column_of(warp) * tokens;
+  unsigned feature = Tile.warps().row_of(warp) * 16, token = Tile.warps().column_of(warp) * tokens;
   unsigned k_share = Tile.warps().share_of(warp);
   std::uint32_t sums[rows][cols][4]{};
 
-  template <int Index>
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t get() const {
-    return sums[Index / 4 / cols][Index / 4 % cols][Index % 4];
+  __device__ __forceinline__ std::uint32_t& sum(int index) {
+    return sums[index / 4 / cols][index / 4 % cols][index % 4];
   }
-  template <int Index>
-  __device__ __forceinline__ void set(std::uint32_t bits) {
-    sums[Index / 4 / cols][Index / 4 % cols][Index % 4] = bits;
+
+  template <int First, int Count>
+  __device__ __forceinline__ void read(std::uint32_t (&bits)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) bits[i] = sum(First + i);
+  }
+  template <int First, int Count>
+  __device__ __forceinline__ void write(const std::uint32_t (&bits)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sum(First + i) = bits[i];
+  }
+
+  /// Where a row of fragments starts among the rows of metadata or levels that a stage holds.
+  [[nodiscard]] __device__ __forceinline__ unsigned encoded_row(const Job& job, int row) const {
+    return feature + row * (row_step + job.up_rows % row_step);
   }
 
   /// The offset in a stage of a byte of x, in a row of one of this warp's fragments.
@@ -36,8 +49,9 @@ struct WarpTile {
   }
 };
 
-/// Each format's file defines its product. That holds a `tile`, and has visit_multiply(weight, visit), which calls
-/// visit<Bits>(multiply) once. multiply(stage) adds a stage to the sums, and Bits is as wide as an element of x.
+/// Each format's file defines its product. That holds a `tile`, and has visit_multiply(job, k_stage, visit), which
+/// calls visit<Bits>(multiply) once. multiply(stage) adds the next stage from `k_stage` on to the sums, and Bits is as
+/// wide as an element of x.
 template <MmaTile Tile, class Format = FormatOf<Tile>>
 class WarpProduct;
 

@@ -1,4 +1,4 @@
-// The narrow and wide families: their candidates, what they can run, and their estimates.
+// The families of Hopper's two kernels: their candidates, what they can run, and their estimates.
 #include <cmath>
 
 #include "cuda/structured/sm90/tiles.hpp"
@@ -19,7 +19,7 @@ void for_each_cluster(Family family, const HopperTile& tile, const Problem& prob
 }
 
 bool can_run_pipeline(const HopperTile* tile, const Config& config, const Problem& problem, int most_blocks) {
-  if (tile == nullptr || !problem.hardware->is_hopper() || problem.needs_cuda_cores) return false;
+  if (tile == nullptr || !problem.hardware->is_hopper() || problem.needs_full_fp32) return false;
   if (problem.input == Problem::Input::irregular || (problem.promotes && !tile->can_promote())) return false;
   if (problem.input == Problem::Input::tokens_contiguous && !tile->can_transpose()) return false;
   // Each block's share of x must be whole periods of the swizzle, which are 8 tokens.
@@ -35,19 +35,22 @@ BlockCost block_cost(const HopperTile& tile, const Config& config, const Problem
   const Rates::OfFormat& format = rate.formats.at(tile.staging.format);
   const double instructions = 2 * tile.depth * tile.m_tiles();
   const double each = std::hypot(format.wgmma_token * tile.tokens + format.wgmma_start, format.wgmma_unpack);
-  const double gap = format.wgmma_stage_gap + (problem.promotes ? rate.promotion * tile.accumulators() : 0);
+  const double gap = tile.takes_turns() ? rate.turn_stage_gap : format.wgmma_stage_gap;
+  // Promotion drains once for each m-tile, and holds a whole stage until the last.
+  const double gaps =
+      problem.promotes ? gap * tile.m_tiles() + rate.promotion * tile.accumulators() : gap * tile.substages();
   return {
       .depth = tile.depth,
       .busy = tile.consumers() * instructions * each + rate.fill_byte * tile.depth * slice_load_bytes(config, problem),
-      .chain = instructions * each + gap * tile.substages(),
+      .chain = instructions * each + gaps,
       .ahead = config.stages + (tile.has_spare_weight() ? rate.spare_weight : 0) +
-               (tile.substages() > 1 ? rate.early_substage : 0) - rate.held_stages,
+               (tile.substages() > 1 && !problem.promotes ? rate.early_substage : 0) - rate.held_stages,
       .finish = finish_nanoseconds(config, problem, tile.warps())};
 }
 
 std::vector<Config> narrow_candidates(const Problem& problem) {
   std::vector<Config> configs;
-  for_each_suitable_tile(narrow_tiles, problem, [&](const HopperTile& tile) {
+  for_each_suitable_tile(narrow_tiles, Family::narrow, problem, [&](const HopperTile& tile) {
     for_each_cluster(Family::narrow, tile, problem, [&](const Config& unsplit) {
       for_each_split(unsplit, problem, [&](Config config) {
         // Memory streams best with little in flight, and no faster beyond six stages.
@@ -85,25 +88,27 @@ Choice narrow_estimate(const Config& config, const Problem& problem) {
           .split_k_offset = has_room ? needed - tile.header_bytes() : 0};
 }
 
-/// The store buffers take the shared memory that the stages leave.
+/// The store buffers take the shared memory that the stages leave. With none, warps store from their registers.
 int store_buffers(const Config& config, const Problem& problem) {
   const HopperTile& tile = *find_tile(wide_tiles, config, problem.weight);
   const int spare = problem.hardware->shared_bytes_per_block - tile.pipeline_bytes(problem.weight, config.stages);
-  return std::min(spare / tile.consumers() / store_buffer_bytes, most_store_buffers);
+  const int buffers = std::min(spare / 2 / (store_buffer_elements * problem.output.element_bytes), most_store_buffers);
+  return problem.output.takes_tma && buffers >= fewest_store_buffers ? buffers : 0;
 }
 
 /// In clusters of eight, the idle multiprocessors would cost more than the multicast saves.
 bool wide_can_run(const Config& config, const Problem& problem) {
   const HopperTile* tile = find_tile(wide_tiles, config, problem.weight);
   return can_run_pipeline(tile, config, problem, 4) && config.split == 1 &&
-         store_buffers(config, problem) >= fewest_store_buffers &&
-         (problem.stores_through_tma || tile->has_general_epilogue());
+         tile->pipeline_bytes(problem.weight, config.stages) <= problem.hardware->shared_bytes_per_block &&
+         (tile->has_general_epilogue() || (store_buffers(config, problem) > 0 && !problem.output.needs_registers));
 }
 
+template <Family Id>
 std::vector<Config> wide_candidates(const Problem& problem) {
   std::vector<Config> configs;
-  for_each_suitable_tile(wide_tiles, problem, [&](const HopperTile& tile) {
-    for_each_cluster(Family::wide, tile, problem, [&](Config config) {
+  for_each_suitable_tile(wide_tiles, Id, problem, [&](const HopperTile& tile) {
+    for_each_cluster(Id, tile, problem, [&](Config config) {
       config.stages = HopperTile::most_stages;
       while (config.stages > 2 && !wide_can_run(config, problem)) --config.stages;
       configs.push_back(config);
@@ -119,11 +124,15 @@ double wide_nanoseconds(const Config& config, const Problem& problem) {
   const Rates& rate = problem.hardware->rates;
   BlockCost block = block_cost(tile, config, problem);
   block.is_persistent = true;
-  if (problem.stores_through_tma) {
-    const int sums = tile.features * tile.tokens;
-    const int buffered = tile.consumers() * store_buffers(config, problem) * wgmma_m * most_chunk_tokens;
-    block.finish = rate.tma_output * sums + rate.store_wait * std::max(sums - buffered, 0);
-  }
+  const int outputs = outputs_of(problem, tile.warps()), buffers = store_buffers(config, problem);
+  const int unbuffered = std::max(outputs - tile.consumers() * buffers * store_buffer_elements, 0);
+  const double storing =
+      buffers > 0
+          ? rate.tma_output * outputs + rate.store_wait * unbuffered * problem.output.element_bytes / 2
+          : outputs * (rate.direct_output + (problem.output.is_plain ? 0 : rate.general_output - rate.plain_output));
+  block.hides_finish = tile.takes_turns();
+  block.finish =
+      (storing + arithmetic_finish_nanoseconds(problem, tile.warps())) * (block.hides_finish ? rate.lone_finish : 1);
   const Occupancy occupancy = occupancy_of(config, problem, tile.pipeline_bytes(problem.weight, config.stages), 1);
   return product_nanoseconds(config, problem, occupancy, block);
 }
@@ -132,7 +141,7 @@ Choice wide_estimate(const Config& config, const Problem& problem) {
   const Hardware& hardware = *problem.hardware;
   Choice choice{problem, config, wide_nanoseconds(config, problem) / 1000, hardware.shared_bytes_per_block};
   choice.store_buffers = store_buffers(config, problem);
-  if (problem.batches > 1 || hardware.resident_clusters[tail_config.cluster_size()] == 0) return choice;
+  if (problem.batches > 1 || problem.is_grouped || !wide_can_run(tail_config, problem)) return choice;
 
   // The head is the tokens that full waves cover, and the tail is the rest.
   Problem head = problem, tail = problem;
@@ -160,7 +169,10 @@ void launch_head_and_tail(Queue queue, const Product& product, const Choice& cho
 
 const KernelFamily narrow_family{Family::narrow,    "narrow",       Kernel::narrow,  false,
                                  narrow_candidates, narrow_can_run, narrow_estimate, launch_narrow};
-const KernelFamily wide_family{Family::wide,    "wide",       Kernel::wide,  false,
-                               wide_candidates, wide_can_run, wide_estimate, launch_head_and_tail};
+const KernelFamily wide_family{Family::wide, "wide",        Kernel::wide,        false, wide_candidates<Family::wide>,
+                               wide_can_run, wide_estimate, launch_head_and_tail};
+const KernelFamily ping_pong_family{
+    Family::ping_pong, "wide, ping-pong", Kernel::wide,        false, wide_candidates<Family::ping_pong>,
+    wide_can_run,      wide_estimate,     launch_head_and_tail};
 
 }  // namespace spmul::cuda

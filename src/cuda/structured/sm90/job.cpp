@@ -21,6 +21,7 @@ CUtensorMap encode(const void* data, CUtensorMapDataType type, const std::array<
   }
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                     : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
   static const auto encoder =
       reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
@@ -44,12 +45,12 @@ CUtensorMap map_words(const void* data, const std::array<TensorAxis, 4>& axes) {
   return encode(data, CU_TENSOR_MAP_DATA_TYPE_UINT32, axes, 0);
 }
 
-CUtensorMap map_matrix(const View& view, int lines, int line_bytes) {
+CUtensorMap map_matrix(const View& view, int lines, int line_bytes, bool is_factor) {
   const int element = size_of(view.type);
-  // As TF32, TMA rounds to nearest on the way in; the tensor cores alone would truncate.
   const CUtensorMapDataType type = element == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                                    : element == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                  : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+                                   : is_factor    ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                  : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   return encode<3>(view.data, type,
                    {{{view.cols, element, line_bytes / element},
                      {view.rows, view.row_stride * element, lines},
@@ -61,29 +62,36 @@ HopperJob::HopperJob(const Product& product, const WeightMaps& maps, StagedWeigh
                      HopperTile tile, const Card& card, int blocks_at_once)
     : weight(maps),
       job(product),
-      schedule(product, chosen, blocks_at_once, x_stays_in_l2(product, card)),
+      schedule(product, chosen, card, blocks_at_once, x_stays_in_l2(product, card)),
       config(chosen),
       split(ceil_div(slices_of(product.weight), tile.depth), chosen.split, tile.warps()),
       weight_pitch(tile.weight_pitch(staged)),
       weight_bytes(tile.weight_bytes(staged)),
       tokens_contiguous_in_x(!tma_can_address(product.x)),
       weight_is_streamed(
-          schedule.steps() * chosen.cluster_size() <= blocks_at_once ||
+          schedule.most_steps * chosen.cluster_size() <= blocks_at_once ||
           ((product.tokens() <= std::int64_t{tile.tokens} * chosen.cluster_tokens || x_stays_in_l2(product, card)) &&
            product.weight.batches == product.batches())) {
   if (tokens_contiguous_in_x) {
     x = map_matrix(product.x.transposed(), slab_tokens / config.cluster_features, slice_bytes);
   } else {
     const int share = tile.tokens / config.cluster_features, rest = static_cast<int>(product.tokens() % share);
-    if (product.tokens() >= share) x = map_matrix(product.x, share, slice_bytes);
-    if (rest > 0) last_x = map_matrix(product.x, rest, slice_bytes);
+    if (product.tokens() >= share || product.is_grouped()) x = map_matrix(product.x, share, slice_bytes);
+    if (rest > 0 && !product.is_grouped()) last_x = map_matrix(product.x, rest, slice_bytes);
   }
 }
 
-void HopperJob::map_output(int buffers) {
+void HopperJob::map_output(int buffers, int offset) {
   store_buffers = buffers;
-  out = job.tokens_contiguous_in_out ? map_matrix(job.out.transposed(), wgmma_m, 2 * most_chunk_tokens)
-                                     : map_matrix(job.out, most_chunk_tokens, 2 * wgmma_m);
+  store_buffers_offset = offset;
+  out_element_bytes = size_of(job.out.type);
+  const bool along_tokens = job.tokens_contiguous_in_out;
+  store_line_bytes = std::min((along_tokens ? most_chunk_tokens : wgmma_m) * out_element_bytes, slice_bytes);
+  const auto map = [&](const View& view) {
+    return map_matrix(job.lines_of(view), along_tokens ? wgmma_m : most_chunk_tokens, store_line_bytes, false);
+  };
+  out = map(job.out);
+  if (job.adds != Job::Adds::nothing) addend = map(job.addend);
 }
 
 }  // namespace spmul::cuda

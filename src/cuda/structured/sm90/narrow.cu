@@ -12,7 +12,8 @@
 //            48  |       0, warp 3  -> 1, warp 3     |
 //                +-----------------+-----------------+
 //
-// A tile of 128 features has two consumer warpgroups. One more warp is the producer, which fills the pipeline by TMA.
+// A tile of 128 features has two consumer warpgroups, or one if it is gated. One more warp is the producer, which fills
+// the pipeline by TMA.
 #include "cuda/structured/epilogue/split_k.cuh"
 #include "cuda/structured/epilogue/warp_writer.cuh"
 #include "cuda/structured/launch.cuh"
@@ -42,7 +43,6 @@ __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace pl
 
 template <HopperTile Tile>
 __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace place, Origin origin, int warp) {
-  static_assert(Tile.m_tiles() == 1);
   constexpr int threads = 32 * Tile.warps().size();
   SharedHeader<Tile>& shared = shared_header<Tile>();
   const Job& job = launch.job;
@@ -62,7 +62,9 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   const WarpSums sums(accumulators);
   if (buffer_reuses_stages(launch)) ptx::sync_cluster();
   reduction.add_up(sums, job.sums_are_integers);
-  if (reduction.is_owner()) writer.write(sums, shared.operands.view());
+  if (!reduction.is_owner()) return;
+  sums.scale_and_add_bias(job, writer.own_operands(shared.operands.view(), warp));
+  writer.write(sums);
 }
 
 template <std::size_t Index>
@@ -73,7 +75,10 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[
 
   SharedHeader<Tile>& shared = shared_header<Tile>();
   const ClusterPlace place(launch);
-  const Origin origin = place.origin<Tile>(launch, place.cluster);
+  Scheduler scheduler(launch.job, launch.schedule, place.cluster);
+  scheduler.fill_other_tokens(static_cast<int>(threadIdx.x), threads_of(Tile));
+  if (launch.job.is_grouped() && place.cluster >= scheduler.steps()) return;
+  const Origin origin = place.origin<Tile>(launch.job, scheduler, place.cluster);
   const int warp = ptx::warp_index();
   if (warp == 0 && ptx::elect_one()) shared.init_pipeline(launch);
   if (warp == 1) SplitKReduction<Tile.warps()>::init(launch.split, shared.received);
@@ -98,7 +103,7 @@ void launch_narrow(Queue queue, const Product& product, const Choice& choice) {
                      hardware, hardware.multiprocessors);
     launch.split_k_offset = choice.split_k_offset;
     const int cluster = config.cluster_size();
-    const Grid grid{launch.schedule.steps() * cluster, threads_of(tile), choice.shared_bytes, cluster};
+    const Grid grid{launch.schedule.most_steps * cluster, threads_of(tile), choice.shared_bytes, cluster};
     launch_overlapped<narrow_kernel<Index>>(queue, hardware, grid, launch);
   });
 }

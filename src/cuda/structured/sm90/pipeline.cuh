@@ -4,6 +4,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/structured/epilogue/operands.cuh"
+#include "cuda/structured/scheduler/scheduler.cuh"
 #include "cuda/structured/sm90/job.hpp"
 
 namespace spmul::cuda {
@@ -25,17 +26,19 @@ struct ClusterPlace {
   }
 
   template <HopperTile Tile>
-  [[nodiscard]] __device__ __forceinline__ Origin origin(const HopperJob& launch, int step) const {
-    const Origin first = launch.schedule.origin(step);
-    return {first.batch, first.feature + feature * Tile.features, first.token + token * Tile.tokens};
+  [[nodiscard]] __device__ __forceinline__ Origin origin(const Job& job, Scheduler& scheduler, int step) const {
+    const int features = Tile.warps().can_gate() && job.up_rows != 0 ? Tile.features / 2 : Tile.features;
+    return scheduler.origin(step).moved(feature * features, token * Tile.tokens);
   }
 };
 
 template <HopperTile Tile>
 struct alignas(swizzle_period) SharedHeader {
   ptx::Barrier full[HopperTile::most_stages], empty[HopperTile::most_stages];
-  ptx::Barrier operands_full, operands_empty;   ///< Only the wide kernel uses these,
-  ptx::Barrier received[WarpGrid::most_warps];  ///< and only the narrow kernel these.
+  /// Only the wide kernel uses these. Warpgroups that take turns have one each of the first two.
+  ptx::Barrier turn[2], operands_full[2], operands_empty;
+  /// The narrow kernel counts split-k's partial sums here, and the wide one the addends in its store buffers.
+  ptx::Barrier received[2 * most_store_buffers];
   TileOperands<Tile.features, Tile.tokens> operands;
 
   /// One thread calls this. A stage is free once every consumer warp that its loads reach has released it.
@@ -87,10 +90,21 @@ class PipelineState {
     }
   }
 
+  /// Passes over `count` stages that are another warpgroup's.
+  __device__ __forceinline__ void skip(unsigned count, unsigned stages) {
+    static_assert(!Tile.has_spare_weight());
+    phase_ ^= (stage_ + count) / stages % 2;
+    stage_ = static_cast<int>((stage_ + count) % stages);
+  }
+
   /// A consumer warp calls this, to tell every producer that writes to this block's stage.
-  __device__ __forceinline__ void release(const HopperJob& launch, int first_peer, int substage = 0) {
+  __device__ __forceinline__ void release(const HopperJob& launch, int first_peer, int substage) const {
     if (const int lane = threadIdx.x % 32; lane < launch.cluster_tiles())
       empty(substage).arrive_in_block(first_peer + lane);
+  }
+
+  __device__ __forceinline__ void release_and_advance(const HopperJob& launch, int first_peer, int substage = 0) {
+    release(launch, first_peer, substage);
     if (substage == Tile.substages() - 1) advance(launch.config.stages);
   }
 
@@ -104,15 +118,15 @@ class PipelineState {
 /// A consumer warp's sums, as WarpSums takes them. Those of m-tile m start at register m * Tile.tokens / 2.
 template <HopperTile Tile>
 struct Accumulators {
-  static constexpr int rows = Tile.m_tiles(), row_step = wgmma_m, tokens = Tile.tokens;
+  static constexpr int rows = Tile.m_tiles(), row_step = Tile.warps().row_step(), tokens = Tile.tokens;
 
-  template <int Index>
-  [[nodiscard]] __device__ __forceinline__ std::uint32_t get() const {
-    return ptx::accumulator<Index>();
+  template <int First, int Count>
+  __device__ __forceinline__ void read(std::uint32_t (&bits)[Count]) const {
+    ptx::read_accumulators<First>(bits, std::make_integer_sequence<int, Count>{});
   }
-  template <int Index>
-  __device__ __forceinline__ void set(std::uint32_t bits) {
-    ptx::set_accumulator<Index>(bits);
+  template <int First, int Count>
+  __device__ __forceinline__ void write(const std::uint32_t (&bits)[Count]) {
+    ptx::write_accumulators<First>(bits, std::make_integer_sequence<int, Count>{});
   }
 };
 

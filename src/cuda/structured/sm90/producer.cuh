@@ -22,17 +22,18 @@ class Producer {
     Corners at(launch_, place_, origin, first);
 #pragma unroll 1
     for (int count = end - first < 8 ? 1 : 2; count > 0; --count, at.advance()) at.weight.prefetch(launch_.weight);
-    if (const CUtensorMap* map = x_map(origin.token); map != nullptr) ptx::prefetch_map(*map);
+    if (const CUtensorMap* map = x_map(origin); map != nullptr) ptx::prefetch_map(*map);
   }
 
   /// Loads a tile's stages from `first` to `end`. It waits for the previous kernel as late as it can.
   __device__ __forceinline__ void load(Origin origin, int first, int end) {
     const Corners at(launch_, place_, origin, first);
     const bool shares_values = Tile.value_bytes() > 0 && launch_.config.cluster_tokens > 1;
+    const int count = end - first;
     if (launch_.config.cluster_features > 1) {
-      shares_values ? load<true, true>(at, end - first) : load<false, true>(at, end - first);
+      shares_values ? load<true, true>(origin, at, count) : load<false, true>(origin, at, count);
     } else {
-      shares_values ? load<true, false>(at, end - first) : load<false, false>(at, end - first);
+      shares_values ? load<true, false>(origin, at, count) : load<false, false>(origin, at, count);
     }
   }
 
@@ -58,8 +59,8 @@ class Producer {
 
     __device__ __forceinline__ Corners(const HopperJob& launch, ClusterPlace place, Origin origin, int k_stage)
         : slice_cols(slice_bytes >> size_of(launch.job.weight.type) / 2),  // A shift divides by 1, 2 or 4.
-          weight({launch.job.weight}, place, origin.feature, launch.job.weight.batch_bytes != 0 ? origin.batch : 0,
-                 k_stage, slice_cols),
+          weight(launch.job, place, origin.feature, launch.job.weight.batch_bytes != 0 ? origin.batch : 0, k_stage,
+                 slice_cols),
           x{k_stage * Tile.depth * slice_cols, origin.token, launch.job.x.batch_stride != 0 ? origin.batch : 0} {}
 
     __device__ __forceinline__ void advance() {
@@ -74,20 +75,27 @@ class Producer {
   }
 
   /// The map for this block's share of a tile's x, or null if that share lies beyond the tokens.
-  [[nodiscard]] __device__ __forceinline__ const CUtensorMap* x_map(int first_token) const {
-    const int left = static_cast<int>(launch_.job.tokens()) - first_token - x_quarter() * (Tile.tokens / 4);
+  [[nodiscard]] __device__ __forceinline__ const CUtensorMap* x_map(Origin origin) const {
+    const int left = origin.token_end - origin.token - x_quarter() * (Tile.tokens / 4);
     if (launch_.tokens_contiguous_in_x || left >= Tile.tokens >> launch_.config.cluster_features / 2) return &launch_.x;
-    return left > 0 ? &launch_.last_x : nullptr;
+    if (left <= 0) return nullptr;
+    return launch_.job.is_grouped() ? &launch_.x : &launch_.last_x;
+  }
+
+  /// The tokens that all the shares bring. No map fits the end of a group, so its last share is fetched whole.
+  [[nodiscard]] __device__ __forceinline__ int fetched_tokens(Origin origin) const {
+    if (launch_.tokens_contiguous_in_x) return Tile.tokens;
+    const int tokens = min(max(origin.token_end - origin.token, 0), Tile.tokens);
+    if (!launch_.job.is_grouped()) return tokens;
+    const int share_quarters = 4 >> launch_.config.cluster_features / 2;
+    return ((ceil_div(tokens, Tile.tokens / 4) + share_quarters - 1) & -share_quarters) * (Tile.tokens / 4);
   }
 
   template <bool SharesValues, bool SharesX>
-  __device__ __forceinline__ void load(Corners at, int count) {
+  __device__ __forceinline__ void load(Origin origin, Corners at, int count) {
     const int across = launch_.config.cluster_features, quarter = x_quarter();
-    const CUtensorMap* map = x_map(at.x.outer);
-    const int tokens = launch_.tokens_contiguous_in_x
-                           ? Tile.tokens
-                           : min(max(static_cast<int>(launch_.job.tokens()) - at.x.outer, 0), Tile.tokens);
-    const int x_bytes = tokens * Tile.depth / Tile.substages() * slice_bytes;
+    const CUtensorMap* map = x_map(origin);
+    const int x_bytes = fetched_tokens(origin) * Tile.depth / Tile.substages() * slice_bytes;
     // These are masks of the ranks that a multicast reaches.
     const int value_sharers = (1 | 1 << across) << (place_.first_peer + place_.feature);
     const int x_sharers = ((1 << across) - 1) << (place_.first_peer + across * place_.token);

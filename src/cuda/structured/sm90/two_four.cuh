@@ -1,6 +1,7 @@
 // How Hopper's kernels load and multiply a weight in the plain format. wgmma reads its values from shared memory.
 #pragma once
 
+#include "cuda/structured/formats/word_place.cuh"
 #include "cuda/structured/sm90/pipeline.cuh"
 #include "cuda/structured/unroll.cuh"
 
@@ -8,7 +9,9 @@ namespace spmul::cuda {
 
 template <HopperTile Tile>
 class WeightBoxes<Tile, TwoFour> {
-  static constexpr int boxes = ceil_div(Tile.features, 256);  // A box has at most 256 rows.
+  static constexpr int half_rows = Tile.features / 2, box_rows = Tile.warps().box_rows();
+  static constexpr bool can_gate = Tile.warps().can_gate();
+  static constexpr bool has_two_value_boxes = can_gate || Tile.features > 256;  // A box has at most 256 rows.
 
  public:
   /// Blocks that share a tile's values fetch half each.
@@ -18,28 +21,32 @@ class WeightBoxes<Tile, TwoFour> {
     const std::int64_t pitch = weight.row_bytes() / element;
     const View values{
         weight.data, weight.type, weight.batches, weight.rows, pitch, weight.batch_bytes / element, pitch, 1};
-    return {
-        map_matrix(values, Tile.features / std::max(boxes, config.cluster_tokens), Tile.depth * two_four.value_bytes),
-        map_words(weight.words(0),
-                  {{{half_words, 4, Tile.features == wgmma_m ? quarter_words : half_words},
-                    {2 * weight.row_blocks(), block_bytes / 2, 2 * ceil_div(Tile.features, block_rows)},
-                    {weight.col_blocks(), weight.row_blocks() * block_bytes,
-                     Tile.depth * metadata_blocks_per_slice(weight.type)},
-                    {weight.batches, weight.batch_bytes, 1}}})};
+    return {map_matrix(values, has_two_value_boxes || config.cluster_tokens > 1 ? half_rows : Tile.features,
+                       Tile.depth * two_four.value_bytes),
+            map_words(weight.words(0), {{{half_words, 4, box_rows == wgmma_m ? quarter_words : half_words},
+                                         {2 * weight.row_blocks(), block_bytes / 2, 2 * ceil_div(box_rows, block_rows)},
+                                         {weight.col_blocks(), weight.row_blocks() * block_bytes,
+                                          Tile.depth * metadata_blocks_per_slice(weight.type)},
+                                         {weight.batches, weight.batch_bytes, 1}}})};
   }
 
-  __device__ __forceinline__ WeightBoxes(const TwoFour& weight, ClusterPlace place, int feature, int batch, int k_stage,
+  __device__ __forceinline__ WeightBoxes(const Job& job, ClusterPlace place, int feature, int batch, int k_stage,
                                          int slice_cols)
       : half_(place.token),
         slice_cols_(slice_cols),
-        values_{k_stage * Tile.depth * slice_cols / 2, feature + place.token * (Tile.features / 2), batch},
-        stage_blocks_(Tile.depth * metadata_blocks_per_slice(weight.type)),
-        metadata_{feature / wgmma_m % 2 * metadata::quarter_words, feature / metadata::block_rows * 2,
-                  k_stage * stage_blocks_, batch} {}
+        feature_(feature),
+        second_half_(can_gate ? job.second_half<half_rows>() : half_rows),
+        values_{k_stage * Tile.depth * slice_cols / 2, feature + place.token * second_half_, batch},
+        stage_blocks_(Tile.depth * metadata_blocks_per_slice(job.weight.type)),
+        block_(k_stage * stage_blocks_) {}
 
   __device__ __forceinline__ void prefetch(const WeightMaps& maps) const {
     ptx::prefetch_box(maps.values, values_);
-    ptx::prefetch_box(maps.encoded, metadata_);
+    ptx::prefetch_box(maps.encoded, metadata_at(feature_));
+    if constexpr (can_gate) {
+      if (half_ == 0) ptx::prefetch_box(maps.values, second_values());
+      ptx::prefetch_box(maps.encoded, metadata_at(feature_ + second_half_));
+    }
   }
 
   template <bool SharesValues>
@@ -47,43 +54,63 @@ class WeightBoxes<Tile, TwoFour> {
                                        ptx::CachePolicy policy, int sharers) const {
     constexpr int half_bytes = Tile.value_bytes() / 2;
     ptx::fetch_box<SharesValues>(to + half_ * half_bytes, maps.values, values_, full, policy, sharers);
-    if constexpr (!SharesValues && boxes == 2) {
-      const ptx::Corner second{values_.inner, values_.outer + Tile.features / 2, values_.batch};
-      ptx::load_box(to + half_bytes, maps.values, second, full, policy);
+    if constexpr (!SharesValues && has_two_value_boxes)
+      ptx::load_box(to + half_bytes, maps.values, second_values(), full, policy);
+    const auto load_metadata = [&](int box, int row) {
+      ptx::load_box(to + Tile.value_bytes() + box * stage_blocks_ * box_rows * metadata::block_groups / 2, maps.encoded,
+                    metadata_at(row), full, policy);
+    };
+    load_metadata(0, feature_);
+    if constexpr (can_gate) {
+      load_metadata(1, feature_ + second_half_);
+      if (second_half_ % half_rows != 0) load_metadata(2, feature_ + second_half_ + half_rows);
     }
-    ptx::load_box(to + Tile.value_bytes(), maps.encoded, metadata_, full, policy);
   }
 
   __device__ __forceinline__ void advance() {
     values_.inner += Tile.depth * slice_cols_ / 2;
-    metadata_.z += stage_blocks_;
+    block_ += stage_blocks_;
   }
 
  private:
-  int half_, slice_cols_;
+  [[nodiscard]] __device__ __forceinline__ ptx::Corner second_values() const {
+    return {values_.inner, feature_ + second_half_, values_.batch};
+  }
+
+  /// The corner of the box that holds a row's metadata.
+  [[nodiscard]] __device__ __forceinline__ int4 metadata_at(unsigned row) const {
+    return {box_rows == wgmma_m ? static_cast<int>(row / wgmma_m % 2 * metadata::quarter_words) : 0,
+            static_cast<int>(row / metadata::block_rows * 2), block_, values_.batch};
+  }
+
+  int half_, slice_cols_, feature_, second_half_;
   ptx::Corner values_;
-  int stage_blocks_;
-  int4 metadata_;
+  int stage_blocks_, block_;
 };
 
 /// A kernel holds a main loop for each element type and picks one at run time. The loops are short, and they share the
 /// rest of the kernel, which is not.
 template <HopperTile Tile>
 class Consumer<Tile, TwoFour> {
-  /// A tile's part of the metadata for 16 groups along k.
-  static constexpr int block_bytes = Tile.features * metadata::block_groups / 2;
+  static constexpr int box_rows = Tile.warps().box_rows(), substage_slices = Tile.depth / Tile.substages();
+  /// A box's part of the metadata for 16 groups along k.
+  static constexpr int block_bytes = box_rows * metadata::block_groups / 2;
+  static_assert(Tile.depth * two_four.value_bytes == slice_bytes, "a row of values is one swizzled row");
+
+  /// An m-tile's metadata for a substage.
+  template <Type Element>
+  using Words = std::uint32_t[substage_slices * metadata_blocks_per_slice(Element)];
 
  public:
   /// `warp` counts the block's consumer warps.
   __device__ __forceinline__ Consumer(const HopperJob& launch, ClusterPlace place, int warp)
-      : launch_(launch), first_peer_(place.first_peer), first_m_tile_(warp / 4 * Tile.m_tiles()) {
-    const int word = metadata::word_of_lane(TwoFour{launch.job.weight}.is_eight_bit(), warp % 4 * 16, threadIdx.x % 32);
-    // A tile of 64 features holds only its own words of each half block.
-    const int half = Tile.features == wgmma_m ? metadata::quarter_words : metadata::half_words;
-    metadata_offset_ = 4 * (word / metadata::half_words * half + word % metadata::half_words);
-  }
+      : launch_(launch), first_peer_(place.first_peer), warp_(warp) {}
 
   __device__ __forceinline__ void multiply(int stages) {
+    // These are found again for each tile, since the epilogue needs their registers.
+    const int first_row = 16 * Tile.warps().row_of(warp_);
+    first_words_ = place_of(launch_.job, first_row);
+    second_words_ = place_of(launch_.job, first_row + box_rows + launch_.job.up_rows % box_rows);
     if constexpr (Tile.can_transpose()) {
       if (launch_.tokens_contiguous_in_x) {
         return launch_.job.weight.type == Type::bf16 ? run<Type::bf16, true>(stages) : run<Type::fp16, true>(stages);
@@ -105,81 +132,152 @@ class Consumer<Tile, TwoFour> {
     }
   }
 
+  __device__ __forceinline__ void skip(int stages) { pipeline_.skip(stages, launch_.config.stages); }
+
  private:
-  /// Each stage's instructions drain before the next's start, since the hardware may read a metadata register until its
-  /// instruction retires. The other warpgroup, or another block, keeps the tensor cores busy meanwhile.
+  __device__ __forceinline__ static WordPlace place_of(const Job& job, int first_row) {
+    const bool eight_bit = TwoFour{job.weight}.is_eight_bit();
+    return {eight_bit, static_cast<unsigned>(first_row), ptx::lane_here(), [&](unsigned row, unsigned group) {
+              const unsigned word = metadata::word_of(eight_bit, row % box_rows, group);
+              // A box of 64 rows holds only its own words of each half block.
+              const unsigned half = box_rows == wgmma_m ? metadata::quarter_words : metadata::half_words;
+              return row / box_rows * Tile.depth * metadata_blocks_per_slice(job.weight.type) * block_bytes +
+                     4 * (word / metadata::half_words * half + word % metadata::half_words);
+            }};
+  }
+
   template <Type Element, bool Transposed = false>
   __device__ __forceinline__ void run(int stages) {
-#pragma unroll 1
-    for (int done = 0; done < stages; ++done) {
-      unrolled<Tile.substages()>(
-          [&](auto substage) { consume<Element, Transposed, 0, substage>(done != 0 || substage != 0); });
+    if constexpr (Tile.takes_turns()) {
+      run_overlapped<Element, Transposed>(stages);
+    } else {
+      run_draining<Element, Transposed>(stages);
     }
   }
 
-  /// Hopper's fp8 accumulator keeps about 14 bits, so each stage sums from zero and is then added in fp32.
-  template <Type Element>
-  __device__ __forceinline__ void run_promoted(int stages) {
-    unrolled<Tile.accumulators()>([](auto i) { ptx::set_accumulator<i>(0); });
+  /// Each substage's instructions drain before the next's start. The other warpgroup, or another block, keeps the
+  /// tensor cores busy meanwhile.
+  template <Type Element, bool Transposed>
+  __device__ __forceinline__ void run_draining(int stages) {
 #pragma unroll 1
-    for (; stages > 0; --stages) {
+    for (int done = 0; done < stages; ++done) {
       unrolled<Tile.substages()>([&](auto substage) {
-        consume<Element, false, Tile.accumulators(), substage>(false);
-        unrolled<Tile.accumulators()>([](auto i) { ptx::add_accumulator<i, Tile.accumulators() + i>(); });
+        Words<Element> words[Tile.m_tiles()];
+        start_substage<Element, Transposed, substage>(words, done != 0 || substage != 0);
+        ptx::wgmma_wait<0>();
+        pipeline_.release_and_advance(launch_, first_peer_, substage);
       });
     }
   }
 
-  /// Multiplies the next substage into the accumulators from `First` on.
-  template <Type Element, bool Transposed, int First, int Substage>
-  __device__ __forceinline__ void consume(bool accumulate) {
-    static_assert(Tile.depth * two_four.value_bytes == slice_bytes, "a row of values is one swizzled row");
-    constexpr int slices = Tile.depth / Tile.substages(), blocks = slices * metadata_blocks_per_slice(Element);
-    constexpr int steps_per_block = 2 * slices / blocks;  // The selector picks the lanes that describe each.
-    constexpr int m_tile_bytes = wgmma_m * slice_bytes;
+  /// In its turn a warpgroup has the tensor cores to itself, so it starts each substage before it waits for the last.
+  /// It passes the turn on as soon as all its instructions are queued.
+  template <Type Element, bool Transposed>
+  __device__ __forceinline__ void run_overlapped(int stages) {
+    static_assert(Tile.substages() == 2);
+    PipelineState<Tile> last = pipeline_;
+    Words<Element> first[Tile.m_tiles()], second[Tile.m_tiles()]{};
+    bool accumulate = false;
+#pragma unroll 1
+    do {
+      start_substage<Element, Transposed, 0>(first, accumulate);
+      ptx::wgmma_wait<1>();
+      // No metadata is 0, so this asks whether there was a last stage. Its words were in flight until now. Unless they
+      // are defined before the loop and read here, ptxas keeps their registers for the whole kernel.
+      std::uint32_t any = 0;
+      for (const auto& words : second) {
+        for (const std::uint32_t word : words) any |= word;
+      }
+      if (any != 0) last.release(launch_, first_peer_, 1);
+      start_substage<Element, Transposed, 1>(second, true);
+      ptx::wgmma_wait<1>();
+      pipeline_.release(launch_, first_peer_, 0);
+      last = pipeline_;
+      pipeline_.advance(launch_.config.stages);
+      accumulate = true;
+    } while (--stages > 0);
+    if (ptx::lane_here() == 0) shared_header<Tile>().turn[1 - warp_ / 4].arrive();
+    ptx::wgmma_wait<0>();
+    last.release(launch_, first_peer_, 1);
+  }
 
-    const ptx::SharedAddress weight = pipeline_.weight(launch_);
-    const std::uint64_t x = ptx::matrix_descriptor(pipeline_.x(), Transposed ? slab_tokens * slice_bytes : 16);
-    const std::uint64_t values = ptx::matrix_descriptor(weight + first_m_tile_ * m_tile_bytes);
-    std::uint32_t words[blocks][Tile.m_tiles()];
-    pipeline_.full(Substage).wait(pipeline_.phase());
-    load_metadata(weight + Tile.value_bytes() + Substage * blocks * block_bytes, words);
-
-    ptx::wgmma_fence();
-    unrolled<2 * slices>([&](auto step) {
+  /// Hopper's fp8 accumulator keeps about 14 bits, so each stage sums from zero and is then added in fp32. The m-tiles
+  /// take turns at one set of partial sums, which leaves registers for a large tile.
+  template <Type Element>
+  __device__ __forceinline__ void run_promoted(int stages) {
+    constexpr int partial = Tile.accumulators(), count = Tile.tokens / 2;
+    ptx::clear_accumulators(std::make_integer_sequence<int, Tile.accumulators()>{});
+#pragma unroll 1
+    for (; stages > 0; --stages) {
+      Words<Element> words[Tile.m_tiles()][Tile.substages()];
+      unrolled<Tile.substages()>([&](auto substage) {
+        pipeline_.full(substage).wait(pipeline_.phase());
+        unrolled<Tile.m_tiles()>(
+            [&](auto m) { load_words<Element, decltype(substage)::value, m>(words[m][substage]); });
+      });
       unrolled<Tile.m_tiles()>([&](auto m) {
-        // A step is half a slice: 32 bytes of values, and 64 bytes or, transposed, 32 rows of x.
-        constexpr int own = decltype(step)::value, in_stage = 2 * slices * Substage + own;
-        constexpr int x_offset =
-            in_stage / 2 * Tile.tokens * slice_bytes + own % 2 * (Transposed ? 32 * slice_bytes : 64);
-        ptx::sparse_wgmma<Element, Transposed, Tile.tokens, First + m * Tile.tokens / 2, own % steps_per_block>(
-            ptx::advanced(values, m * m_tile_bytes + 32 * in_stage), ptx::advanced(x, x_offset),
-            words[own / steps_per_block][m], accumulate || own > 0);
+        constexpr int own = decltype(m)::value, steps = 2 * substage_slices;
+        ptx::wgmma_fence();
+        unrolled<2 * Tile.depth>(
+            [&](auto step) { start_step<Element, false, step, own, partial>(words[own][step / steps], step > 0); });
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+        if constexpr (own == Tile.m_tiles() - 1) {
+          unrolled<Tile.substages()>(
+              [&](auto substage) { pipeline_.release_and_advance(launch_, first_peer_, substage); });
+        }
+        ptx::add_accumulators<own * count, partial>(std::make_integer_sequence<int, count>{});
+      });
+    }
+  }
+
+  /// Waits for a substage, and starts its instructions as one group.
+  template <Type Element, bool Transposed, int Substage>
+  __device__ __forceinline__ void start_substage(Words<Element> (&words)[Tile.m_tiles()], bool accumulate) {
+    pipeline_.full(Substage).wait(pipeline_.phase());
+    unrolled<Tile.m_tiles()>([&](auto m) { load_words<Element, Substage, m>(words[m]); });
+    ptx::wgmma_fence();
+    unrolled<2 * substage_slices>([&](auto step) {
+      unrolled<Tile.m_tiles()>([&](auto m) {
+        constexpr int own = decltype(step)::value;
+        start_step<Element, Transposed, 2 * substage_slices * Substage + own, m, m * Tile.tokens / 2>(
+            words[m], accumulate || own > 0);
       });
     });
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    pipeline_.release(launch_, first_peer_, Substage);
   }
 
-  template <int Blocks>
-  __device__ __forceinline__ void load_metadata(ptx::SharedAddress start,
-                                                std::uint32_t (&words)[Blocks][Tile.m_tiles()]) const {
+  /// Multiplies a step of m-tile M into the accumulators from `First` on. A step is half a slice: 32 bytes of values,
+  /// and 64 bytes or, transposed, 32 rows of x.
+  template <Type Element, bool Transposed, int Step, int M, int First>
+  __device__ __forceinline__ void start_step(const Words<Element>& words, bool accumulate) const {
+    constexpr int m_tile_bytes = wgmma_m * slice_bytes, own = Step % (2 * substage_slices);
+    constexpr int steps_per_word = 2 / metadata_blocks_per_slice(Element);  // The selector picks the lanes for each.
+    constexpr int x_offset = Step / 2 * Tile.tokens * slice_bytes + Step % 2 * (Transposed ? 32 * slice_bytes : 64);
+    const std::uint64_t x = ptx::matrix_descriptor(pipeline_.x(), Transposed ? slab_tokens * slice_bytes : 16);
+    const std::uint64_t values =
+        ptx::matrix_descriptor(pipeline_.weight(launch_) + (Tile.consumers() > 1 ? warp_ / 4 * m_tile_bytes : 0));
+    ptx::sparse_wgmma<Element, Transposed, Tile.tokens, First, own % steps_per_word>(
+        ptx::advanced(values, M * Tile.consumers() * m_tile_bytes + 32 * Step), ptx::advanced(x, x_offset),
+        words[own / steps_per_word], accumulate);
+  }
+
+  template <Type Element, int Substage, int M>
+  __device__ __forceinline__ void load_words(Words<Element>& words) const {
+    constexpr int blocks = substage_slices * metadata_blocks_per_slice(Element);
 #pragma unroll
-    for (int m = 0; m < Tile.m_tiles(); ++m) {
-      const unsigned in_tile = first_m_tile_ + m;
-      const ptx::SharedAddress word =
-          start + metadata_offset_ + 4 * (in_tile / 2 * metadata::block_words + in_tile % 2 * metadata::quarter_words);
-#pragma unroll
-      for (int block = 0; block < Blocks; ++block) {
-        words[block][m] = legal_word(ptx::load_shared(word + block * block_bytes));
-      }
+    for (int block = 0; block < blocks; ++block) {
+      const ptx::SharedAddress start =
+          pipeline_.weight(launch_) + Tile.value_bytes() + (Substage * blocks + block) * block_bytes;
+      words[block] = Tile.warps().can_gate() && M == 1 ? second_words_.load_halves(start)
+                                                       : first_words_.load_whole(start + M * metadata::block_bytes);
     }
   }
 
   const HopperJob& launch_;
-  int first_peer_, first_m_tile_;
-  std::uint32_t metadata_offset_;
+  int first_peer_;
+  unsigned warp_;
+  WordPlace first_words_, second_words_;  ///< The second is for the second half of a tile that can be gated.
   PipelineState<Tile> pipeline_;
 };
 

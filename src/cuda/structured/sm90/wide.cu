@@ -16,6 +16,12 @@
 //
 // Cluster c takes steps c, c + clusters, ... of the Schedule. A block's third warpgroup gives its registers to the
 // other two. Its first warp is the producer, and the rest fetch the epilogue's operands.
+//
+// Both warpgroups leave the tensor cores idle while they finish a tile, which matters when k is short. Then they can
+// take turns instead, at the price of smaller tiles, which fetch more for each product:
+//
+//    warpgroup 0   | multiply tile 0 | finish 0 |      | multiply tile 2 | finish 2 |
+//    warpgroup 1                     | multiply tile 1 | finish 1 |      | multiply tile 3 |
 #include "cuda/structured/launch.cuh"
 #include "cuda/structured/sm90/producer.cuh"
 #include "cuda/structured/sm90/wide_epilogue.cuh"
@@ -28,56 +34,76 @@ constexpr int consumer_registers = 232, helper_registers = 40;
 static_assert(consumer_threads * consumer_registers + (threads - consumer_threads) * helper_registers <= 65536,
               "a multiprocessor has 64K registers");
 
-template <class Visit>
-__device__ __forceinline__ void for_each_tile(const HopperJob& launch, ClusterPlace place, Visit visit) {
-  const int clusters = ptx::cluster_count();
-  std::uint32_t parity = 0;
-#pragma unroll 1
-  for (int step = place.cluster; step < launch.schedule.steps(); step += clusters, parity ^= 1) visit(step, parity);
-}
-
 template <HopperTile Tile>
 __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace place) {
+  Scheduler scheduler(launch.job, launch.schedule, place.cluster);
+  if (!ptx::elect_one()) return;
   Producer<Tile> producer(launch, place);
-  producer.prefetch(place.origin<Tile>(launch, place.cluster), 0, launch.split.starts[1]);
-  for_each_tile(launch, place, [&](int step, std::uint32_t) {
-    producer.load(place.origin<Tile>(launch, step), 0, launch.split.starts[1]);
-  });
+  const int clusters = ptx::cluster_count();
+#pragma unroll 1
+  for (int step = place.cluster; step < scheduler.steps(); step += clusters) {
+    const Origin origin = place.origin<Tile>(launch.job, scheduler, step);
+    if (step == place.cluster) producer.prefetch(origin, 0, launch.split.starts[1]);
+    producer.load(origin, 0, launch.split.starts[1]);
+  }
   producer.wait_for_peers();
 }
 
 template <HopperTile Tile>
 __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterPlace place) {
   SharedHeader<Tile>& shared = shared_header<Tile>();
+  Scheduler scheduler(launch.job, launch.schedule, place.cluster);
+  const int thread = static_cast<int>(threadIdx.x) - (threads - operand_threads), clusters = ptx::cluster_count();
   ptx::wait_for_previous_kernel();
-  for_each_tile(launch, place, [&](int step, std::uint32_t parity) {
+  std::uint32_t parity = 0;
+#pragma unroll 1
+  for (int step = place.cluster; step < scheduler.steps(); step += clusters, parity ^= 1) {
+    const Origin origin = place.origin<Tile>(launch.job, scheduler, step);
     shared.operands_empty.wait(parity ^ 1);
-    shared.operands.load(launch.job, place.origin<Tile>(launch, step),
-                         static_cast<int>(threadIdx.x) - (threads - operand_threads), operand_threads);
-    shared.operands_full.arrive();
-  });
+    shared.operands.load(launch.job, origin, thread, operand_threads);
+    shared.operands_full[Tile.takes_turns() ? parity : 0].arrive();
+    ChunkWriter<Tile>::prefetch_addend(launch, origin, thread, operand_threads);
+  }
 }
 
 template <HopperTile Tile>
 __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace place, int warp) {
   SharedHeader<Tile>& shared = shared_header<Tile>();
+  const Job& job = launch.job;
+  const int turn = Tile.takes_turns() ? warp / 4 : 0, stages = launch.split.starts[1];
+  const int first = place.cluster + turn * ptx::cluster_count(),
+            stride = (Tile.takes_turns() ? 2 : 1) * ptx::cluster_count();
+  Scheduler scheduler(job, launch.schedule, first);
+  scheduler.fill_other_tokens(static_cast<int>(threadIdx.x), consumer_threads);
   Consumer<Tile> consumer(launch, place, warp);
   ChunkWriter<Tile> writer(launch, warp);
   if (launch.store_buffers != 0 && threadIdx.x == 0) ptx::prefetch_map(launch.out);
   ptx::wait_for_previous_kernel();
-  for_each_tile(launch, place, [&](int step, std::uint32_t parity) {
-    consumer.multiply(launch.split.starts[1]);
-    if (launch.job.has_epilogue) shared.operands_full.wait(parity);
-    writer.write(place.origin<Tile>(launch, step));
-    if (launch.job.has_epilogue) shared.operands_empty.arrive();
-  });
+  std::uint32_t parity = 0;
+#pragma unroll 1
+  for (int step = first; step < scheduler.steps(); step += stride, parity ^= 1) {
+    if constexpr (Tile.takes_turns()) {
+      if (step != place.cluster) consumer.skip(stages);
+      shared.turn[turn].wait(parity ^ turn ^ 1);  // The first warpgroup does not wait for its first turn.
+    }
+    consumer.multiply(stages);
+
+    const Origin origin = place.origin<Tile>(job, scheduler, step);
+    Accumulators<Tile> accumulators;
+    const WarpSums sums(accumulators);
+    writer.start(origin);
+    if (job.has_epilogue) shared.operands_full[turn].wait(parity);
+    sums.scale_and_add_bias(job, WarpWriter<Tile.warps()>::own_operands(shared.operands.view(), warp));
+    if (job.has_epilogue) shared.operands_empty.arrive();
+    writer.write(sums);
+  }
   writer.finish();
 }
 
 template <std::size_t Index>
 __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant__ HopperJob launch) {
   constexpr HopperTile Tile = wide_tiles[Index];
-  static_assert(128 * Tile.consumers() == consumer_threads);
+  static_assert(Tile.takes_turns() || 128 * Tile.consumers() == consumer_threads);
   ptx::declare_accumulators<Tile.sum_registers()>();
 
   SharedHeader<Tile>& shared = shared_header<Tile>();
@@ -85,8 +111,12 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
   const int warp = ptx::warp_index();
 
   if (warp == 0 && ptx::elect_one()) {
-    shared.operands_full.init(operand_threads);
-    shared.operands_empty.init(consumer_threads);
+    for (ptx::Barrier& turn : shared.turn) turn.init(4);
+    for (ptx::Barrier& full : shared.operands_full) full.init(operand_threads);
+    shared.operands_empty.init(128 * Tile.consumers());
+    if (launch.job.adds != Job::Adds::nothing) {
+      for (ptx::Barrier& received : shared.received) received.init(1);
+    }
     shared.init_pipeline(launch);
   }
   if (launch.cluster_tiles() > 1) ptx::sync_cluster();
@@ -99,7 +129,7 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
     ptx::shrink_registers<helper_registers>();
     if (warp > consumer_threads / 32) {
       if (launch.job.has_epilogue) fetch_operands<Tile>(launch, place);
-    } else if (ptx::elect_one()) {
+    } else {
       produce<Tile>(launch, place);
     }
   }
@@ -114,8 +144,9 @@ void launch_wide(Queue queue, const Product& product, const Config& config, int 
     constexpr HopperTile tile = wide_tiles[Index];
     HopperJob launch(product, WeightBoxes<tile>::maps({product.weight}, config), problem.weight, config, tile, hardware,
                      resident * cluster);
-    if (launch.job.can_store_through_tma(product.out)) launch.map_output(store_buffers);
-    const Grid grid{std::min(launch.schedule.steps(), resident) * cluster, threads, hardware.shared_bytes_per_block,
+    if (store_buffers > 0)
+      launch.map_output(store_buffers, tile.pipeline_bytes(problem.weight, config.stages) - tile.header_bytes());
+    const Grid grid{std::min(launch.schedule.most_steps, resident) * cluster, threads, hardware.shared_bytes_per_block,
                     cluster};
     launch_overlapped<wide_kernel<Index>>(queue, hardware, grid, launch);
   });

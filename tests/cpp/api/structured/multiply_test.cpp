@@ -7,32 +7,12 @@
 namespace spmul::test {
 namespace {
 
-constexpr std::array every_kernel{Kernel::narrow, Kernel::wide, Kernel::mma};
 constexpr std::array every_type{Type::fp16, Type::bf16, Type::fp32, Type::int8, Type::fp8_e4m3, Type::fp8_e5m2};
 
 /// Often at or beside a multiple of 8 or 64, where tiles and stages end.
 std::int64_t draw_size(Random& random, int most) {
   const int unit = random.pick({1, 8, 8, 64});
   return std::max(random.between(0, most / unit) * unit + random.pick({0, 0, 0, 0, -1, 1}), 1);
-}
-
-/// A product of `type` that the tensor cores take.
-Recipe plain(Type type, std::int64_t features, std::int64_t tokens, std::int64_t k) {
-  Recipe recipe{type, size_of(type) == 1 ? Type::bf16 : type, features, tokens, k};
-  recipe.pattern = type == Type::fp32 ? Pattern::one_of_two : Pattern::two_of_four;
-  recipe.fast = true;
-  return recipe;
-}
-
-void expect_every_plan_right(Trial& trial, std::span<const Kernel> kernels = every_kernel) {
-  for (const Kernel kernel : kernels) {
-    int failures = 0;
-    for (const Plan& plan : trial.plans(kernel)) {
-      const testing::AssertionResult verdict = trial.run(kernel, plan);
-      EXPECT_TRUE(verdict);
-      if (!verdict && ++failures == 5) break;
-    }
-  }
 }
 
 TEST(Multiply, ReferenceAndCpuMatchTheDenseProduct) {
@@ -83,7 +63,7 @@ TEST_P(GpuPlans, EveryPlanIsExact) {
   for (int variant = 0; variant < 2; ++variant) {
     Trial trial(gpu(), recipe, 7);
     expect_every_plan_right(trial);
-    // Then the other orders, fp8's promotion and fp32's CUDA cores.
+    // Then the other orders, fp8's promotion and fp32 in parts.
     recipe.out_layout = Layout::padded_cols;
     recipe.x_layout = size_of(type) == 2 || type == Type::int8 ? Layout::padded_cols : Layout::padded_rows;
     recipe.fast = false;
@@ -163,10 +143,15 @@ TEST_F(GpuMultiply, ASampleOfEachKernelIsRight) {
     recipe.bias = Shape{1, recipe.features};
     recipe.fast = false;
     Trial trial(gpu(), recipe, 3);
-    for (const Kernel kernel : every_kernel) {
-      const std::vector<Plan> plans = trial.plans(kernel);
-      for (int i = 0; i < 4; ++i) EXPECT_TRUE(trial.run(kernel, plans[i * (plans.size() - 1) / 3]));
-    }
+    expect_some_plans_right(trial, 4);
+
+    recipe.gated = recipe.has_workspace = true;
+    recipe.beta = 0;
+    recipe.bias.reset();
+    recipe.x_layout = Layout::unaligned;
+    recipe.residual = Recipe::Residual::is_out;
+    Trial fused(gpu(), recipe.group({5, 5, recipe.tokens - 2}), 3);
+    expect_some_plans_right(fused, 4);
   }
 }
 

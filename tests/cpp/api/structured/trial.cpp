@@ -114,6 +114,13 @@ Recipe& Recipe::group(std::vector<std::int64_t> group_ends) {
   return *this;
 }
 
+Recipe plain(Type type, std::int64_t features, std::int64_t tokens, std::int64_t k) {
+  Recipe recipe{type, size_of(type) == 1 ? Type::bf16 : type, features, tokens, k};
+  recipe.pattern = type == Type::fp32 ? Pattern::one_of_two : Pattern::two_of_four;
+  recipe.fast = true;
+  return recipe;
+}
+
 std::ostream& operator<<(std::ostream& out, const Recipe& r) {
   out << r.type << ' ' << r.pattern << " to " << r.out_type << ", " << r.features << " features, " << r.tokens
       << " tokens, k " << r.k << ", batches " << r.weight_batches << " and " << r.x_batches << ", layouts "
@@ -362,6 +369,24 @@ Tuned Trial::tune() const {
 
 std::string Trial::explanation(Kernel kernel, const std::optional<Plan>& plan) const {
   return explain(x_.dense(), packed_.packed(), out_.dense(), options(kernel, plan));
+}
+
+void expect_every_plan_right(Trial& trial, std::span<const Kernel> kernels) {
+  for (const Kernel kernel : kernels) {
+    int failures = 0;
+    for (const Plan& plan : trial.plans(kernel)) {
+      const testing::AssertionResult verdict = trial.run(kernel, plan);
+      EXPECT_TRUE(verdict);
+      if (!verdict && ++failures == 5) break;
+    }
+  }
+}
+
+void expect_some_plans_right(Trial& trial, int count) {
+  for (const Kernel kernel : every_kernel) {
+    const std::vector<Plan> plans = trial.plans(kernel);
+    for (int i = 0; i < count; ++i) EXPECT_TRUE(trial.run(kernel, plans[i * (plans.size() - 1) / (count - 1)]));
+  }
 }
 
 }  // namespace spmul::test

@@ -37,6 +37,9 @@ struct Recipe {
   static Recipe draw(Random& random, std::int64_t features, std::int64_t tokens, std::int64_t k);
 };
 
+/// A product of `type` that the tensor cores take as it is.
+Recipe plain(Type type, std::int64_t features, std::int64_t tokens, std::int64_t k);
+
 std::ostream& operator<<(std::ostream& out, const Recipe& recipe);
 
 class Trial {
@@ -85,5 +88,11 @@ class Trial {
   std::vector<Range> ranges_;
   Bytes accepted_;
 };
+
+inline constexpr std::array every_kernel{Kernel::narrow, Kernel::wide, Kernel::mma};
+
+void expect_every_plan_right(Trial& trial, std::span<const Kernel> kernels = every_kernel);
+/// Takes `count` of each kernel's, from the best estimate to the worst.
+void expect_some_plans_right(Trial& trial, int count);
 
 }  // namespace spmul::test

@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "cuda/structured/scheduler/batched.hpp"
+#include "cuda/structured/scheduler/grouped.hpp"
 #include "support/matrix.hpp"
 
 namespace spmul::cuda {
@@ -72,12 +72,12 @@ TEST(Choice, DoesNotOfferAQuantizedWeightAColumnMajorInput) {
   EXPECT_NE(reason(product, h100()).find("need x row-major"), std::string::npos);
 }
 
-TEST(Choice, KeepsFp32OffTheTensorCoresUnlessAllowed) {
+TEST(Choice, KeepsFp32FromTf32UnlessAllowed) {
   Product product = product_of(Type::fp32, 512, 512, 64);
   product.fast = true;
   EXPECT_EQ(choose(product, h100(), Kernel::wide).family, Family::fp32);
   product.weight.pattern = Pattern::one_of_two;
-  EXPECT_EQ(choose(product, h100(), Kernel::wide).family, Family::wide);
+  EXPECT_TRUE(describe(choose(product, h100(), Kernel::wide)).starts_with("wide"));
   product.fast = false;
   EXPECT_EQ(choose(product, h100()).family, Family::fp32);
 }
@@ -93,6 +93,15 @@ TEST(Choice, OffersEveryCardOnlyWhatItCanHold) {
     if (product.weight.type == Type::bf16 && random.one_in(2)) {
       product.weight.bits = random.pick({4, 8});
       product.weight.scale_cols = random.pick({32, 128});
+    }
+    if (random.one_in(3)) {
+      product.epilogue.up_rows = product.features();
+      product.weight.rows *= 2;
+    }
+    std::int32_t never_read = 0;
+    if (random.one_in(3)) {
+      product.weight.batches = product.out.batches = random.pick({1, 8, 512});
+      product.ends = {&never_read, Type::int32, 1, 1, product.batches()};
     }
     const std::vector<Choice> ranked = rank_choices(Problem::of(product, card, static_cast<Kernel>(i % 4)));
     ASSERT_FALSE(ranked.empty());
@@ -114,7 +123,7 @@ TEST(Schedule, VisitsEachTileOnce) {
                         random.pick({1, 2, 4}), random.pick({1, 2})};
     const int features = config.tile_features * config.cluster_features,
               tokens = config.tile_tokens * config.cluster_tokens;
-    const Schedule schedule(product, config, random.between(1, 200), i % 4 == 0);
+    const BatchedSchedule schedule(product, config, random.between(1, 200), i % 4 == 0);
     std::set<std::array<int, 3>> seen;
     for (int step = 0; step < schedule.steps(); ++step) {
       const Origin at = schedule.origin(step);
@@ -126,8 +135,36 @@ TEST(Schedule, VisitsEachTileOnce) {
   }
 }
 
+TEST(Schedule, VisitsEachTileOfEachGroupOnce) {
+  test::Random random(3);
+  for (int i = 0; i < 200; ++i) {
+    std::vector<std::int32_t> ends(random.pick({1, 3, 40}));
+    std::int32_t tokens = 0;
+    for (std::int32_t& end : ends) end = tokens += random.pick({0, 0, 1, 96, 97, random.between(0, 3000)});
+    const int features = random.between(1, 1000);
+    Product product =
+        product_of(Type::bf16, features, random.pick({64, 4096}), tokens + random.between(1, 2), std::ssize(ends));
+    product.ends = {ends.data(), Type::int32, 1, 1, std::ssize(ends), 0, 0, 1};
+    const GroupedSchedule schedule(product, {Family::wide, 128, 96}, hopper_slice());
+    std::set<std::array<int, 4>> wanted;
+    for (int group = 0; group < std::ssize(ends); ++group) {
+      for (int token = group == 0 ? 0 : ends[group - 1]; token < ends[group]; token += 96) {
+        for (int feature = 0; feature < features; feature += 128) wanted.insert({group, feature, token, ends[group]});
+      }
+    }
+    const auto steps = static_cast<int>(wanted.size());
+    ASSERT_LE(steps, schedule.most_steps());
+    GroupedSchedule::Cursor cursor;
+    for (int step = 0; step < steps; ++step) {
+      const Origin at = schedule.origin(product, cursor, step);
+      ASSERT_EQ(wanted.erase({at.batch, at.feature, at.token, at.token_end}), 1U);
+    }
+  }
+}
+
 TEST(Schedule, RefusesMoreTilesThanAGridHolds) {
-  EXPECT_THROW(Schedule(product_of(Type::bf16, 1 << 20, 8, 1 << 20, 1 << 10), {Family::mma, 128, 128}, 132), Error);
+  EXPECT_THROW(BatchedSchedule(product_of(Type::bf16, 1 << 20, 8, 1 << 20, 1 << 10), {Family::mma, 128, 128}, 132),
+               Error);
 }
 
 TEST(Schedule, DividesExactlyUpToTheLargestStep) {
