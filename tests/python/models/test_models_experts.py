@@ -71,6 +71,13 @@ def test_a_missing_expert_is_refused(tmp_path, family):
         opened(tmp_path)
 
 
+def test_experts_that_cannot_be_packed_are_not_left_random(tmp_path, monkeypatch):
+    packed("gpt_oss").save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts, "forward", lambda *_: None)
+    with pytest.raises(spmul.FormatError, match="stored packed, but its experts have a forward method"):
+        opened(tmp_path)
+
+
 @pytest.mark.parametrize(("family", "skip"), [("mixtral", "down_proj"), ("gpt_oss", "self_attn")])
 def test_trainer_can_resume_from_a_folder(tmp_path, family, skip):
     model, other = (tiny.make(family, initializer_range=size) for size in (0.1, 0.2))

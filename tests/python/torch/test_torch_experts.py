@@ -111,14 +111,17 @@ def test_routers_and_unusual_experts_stay_dense():
     assert isinstance(experts_of(model), SparseExperts)
 
 
-def test_trainable_experts_get_the_masked_gradient(device):
-    dense = masked("gpt_oss").to(device).requires_grad_()
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_trainable_experts_get_the_masked_gradient(device, dtype, tolerance):
+    dense = masked("gpt_oss").to(device, dtype).requires_grad_()
     model = with_packed_experts(dense, trainable=True)
-    for each in (model, dense):
-        experts_of(each)(*routing(experts_of(each), 11, device=device)).square().sum().backward()
-    ours, theirs = experts_of(model), experts_of(dense)
-    assert distance(ours.gate_up_proj.weight.grad, theirs.gate_up_proj.grad * (theirs.gate_up_proj != 0)) < 1e-4
-    assert distance(ours.down_proj_bias.grad, theirs.down_proj_bias.grad) < 1e-4
+    ours, theirs = experts_of(model), copy.deepcopy(experts_of(dense)).float()
+    x, choices, weights = routing(ours, 11, dtype, device)
+    choices = choices.masked_fill(choices == 1, 2)  # An expert with no tokens.
+    ours(x, choices, weights).square().sum().backward()
+    theirs(x.float(), choices, weights.float()).square().sum().backward()
+    assert distance(ours.gate_up_proj.weight.grad, theirs.gate_up_proj.grad * (theirs.gate_up_proj != 0)) < tolerance
+    assert distance(ours.down_proj_bias.grad, theirs.down_proj_bias.grad) < tolerance
     sparsify(model)
     assert_identical(model, with_packed_experts(dense))
 

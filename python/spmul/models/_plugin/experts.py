@@ -60,7 +60,7 @@ class Stack:
         return [part.clone(memory_format=torch.contiguous_format) for expert in parts for part in expert]
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        rows = torch.stack(list(parts)).unflatten(0, (self.shape[0], -1))
+        rows: Tensor = torch.stack(list(parts)).unflatten(0, (self.shape[0], -1))
         return (rows.transpose(1, 2) if self.is_interleaved else rows).flatten(1, 2)
 
     def as_layers(self, parts: Mapping[str, Tensor], layers: Sequence[str]) -> dict[str, Tensor]:

@@ -37,7 +37,8 @@ def _take_parts(state: dict[str, Any], name: str, layer: SparseLinear) -> dict[s
 
 def _folder_state(model: Any, layers: Mapping[str, SparseLinear], state: dict[str, Any]) -> dict[str, Form]:
     """Puts the layers' tensors in the folder's form, in place."""
-    forms, stacks, packed_stacks = {}, stacks_of(model), []
+    forms: dict[str, Form] = {}
+    stacks, packed_stacks = stacks_of(model), []
     for name, layer in layers.items():
         if not (parts := _take_parts(state, name, layer)):
             continue

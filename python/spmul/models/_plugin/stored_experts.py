@@ -105,7 +105,7 @@ def find_stacks(model: Any, conversions: Sequence[Any], checkpoint: Checkpoint) 
     renamings, converters = ([c for c in conversions if isinstance(c, t)] for t in (WeightRenaming, WeightConverter))
     layers, state, prefix = Layers(model), model.state_dict(), model.base_model_prefix
     stacks = {name: stack for name, stack in stacks_of(model).items() if name in layers.aliases}
-    found = {name: StoredStack(stack, checkpoint) for name, stack in stacks.items() if not layers.obstacle(name)}
+    found = {name: StoredStack(stack, checkpoint) for name, stack in stacks.items()}
     for path in dict.fromkeys(match[1] for match in map(LAYER.match, checkpoint.weights) if match):
         for projection in {stack.projection for stack in stacks.values()}:
             if stored := found.get(rename_source_key(f"{path}.{projection}", renamings, [], prefix, state)[0]):
@@ -123,4 +123,7 @@ def find_stacks(model: Any, conversions: Sequence[Any], checkpoint: Checkpoint) 
             if (stored := found.get(target)) and (pattern in plain or not entry.nbytes):
                 is_turned = pattern is not None and entry.shape != tuple(state[target].shape)
                 stored.whole, stored.is_flipped = entry, stored.stack.is_transposed != is_turned
-    return list(found.values())
+    for name, stored in found.items():
+        if (obstacle := layers.obstacle(name)) and stored.is_coded and stored.stack.merged is None:
+            raise FormatError(f"'{name}' is stored packed, but {obstacle}")  # It would be left random.
+    return [stored for name, stored in found.items() if not layers.obstacle(name)]
