@@ -68,7 +68,7 @@ class SparseExperts(nn.Module):
         tokens = hidden_states.to(_tracing.autocast_type(hidden_states) or hidden_states.dtype)
         rows, ends, places = _routing.sort_by_expert(tokens, top_k_index, self.num_experts)
         up, down = _stacks.projections(self)
-        if self._activation and type(layer := getattr(self, up)) is StackedLinear and not layer.trainable:
+        if self._activation and type(getattr(self, up)) is StackedLinear:  # An adapter must see the sums.
             hidden = self._project(up, rows, ends, self._activation, self.has_gate)
         else:
             hidden = self._apply_gate(self._project(up, rows, ends)).to(rows.dtype)

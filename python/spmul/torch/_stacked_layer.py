@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from spmul._core.activation import Activation
+from spmul._core.errors import ArgumentError
 from spmul._structured import grouped_operator
+from spmul._structured.epilogue import finish
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
 from spmul._structured.grouped_operator import Grouped, for_each_row
 from spmul.torch._layer import SparseLinear
@@ -57,12 +60,17 @@ class StackedLinear(SparseLinear):
         activation: str | None = None,
         gated: bool = False,
     ) -> Tensor:
-        """`spmul.grouped_linear`. A trainable layer takes no activation and no gate."""
+        """`spmul.grouped_linear`."""
         held = self._held()
         if not self.trainable:
             return packed_product(self._storage, held, input, ends, bias, activation, gated)
-        assert activation is None and not gated
-        return dense_product(input, torch.where(held["mask"], held["weight"], 0), ends, bias)
+        sums = dense_product(input, torch.where(held["mask"], held["weight"], 0), ends, bias)
+        return finish(sums, None if activation is None else Activation(activation), gated, None)
+
+    def _start(self, storage: Storage, held: Held, bias: Tensor | None, transposed: bool = False) -> SparseLinear:
+        if len(storage.shape) != self._AXES:
+            raise ArgumentError(f"the weight is {list(storage.shape)}; expected [experts, out, in], as sparsify packs")
+        return super()._start(storage, held, bias, transposed)
 
     def extra_repr(self) -> str:
         experts, outputs, inputs = self._storage.shape

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class PruneReport:
     """The blocks' other linear layers."""
     tokens: int
     """How many tokens, or image patches, it calibrated on."""
-    rare_experts: Mapping[str, int]
+    rare_experts: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The experts that got too few tokens, and how many. They were calibrated on a sample of all tokens too."""
 
 
