@@ -34,7 +34,7 @@ def routing():
 
 def routed(model):
     """This rank's term of the experts' output."""
-    (layer,) = (each for each in model.modules() if type(each).__name__ == "RoutedExperts")
+    (layer,) = (each for each in model.modules() if type(each).__name__.endswith("RoutedExperts"))
     assert type(layer.quant_method).__name__ == "SparseExpertsMethod"
     x, choices, weights = routing()
     return layer.forward_modular(x, weights, choices.int()).float()
