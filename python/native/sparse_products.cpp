@@ -152,8 +152,10 @@ Sparse multiply_into_sparse(nb::handle a, nb::handle b, const nb::tuple& options
   return product.to_sparse(static_cast<Type>(type));
 }
 
-nb::str explain_into(nb::handle a, nb::handle b, nb::handle out) {
-  return nb::str(SparseProduct(a, b).explain_for(Array::output(out, "out")).c_str());
+nb::str explain_into(nb::handle a, nb::handle b, const nb::tuple& options, nb::handle out) {
+  SparseProduct product(a, b);
+  product.set_options(options);
+  return nb::str(product.explain_for(Array::output(out, "out")).c_str());
 }
 
 void sample_into(const Sparse& pattern, nb::handle a, nb::handle b, nb::handle values) {
@@ -202,7 +204,7 @@ void bind_sparse_products(nb::module_& module) {
   module.def("multiply_into_sparse", multiply_into_sparse, any, any, nb::arg(), nb::arg());
   module.def("sample_into", sample_into);
   module.def("multiply_foreign", multiply_foreign);
-  module.def("explain_into", explain_into, any, any, any);
+  module.def("explain_into", explain_into, any, any, nb::arg(), any);
   module.def("check_output", check_output);
   module.def("promote_types",
              [](int a, int b) { return static_cast<int>(promote_types(static_cast<Type>(a), static_cast<Type>(b))); });

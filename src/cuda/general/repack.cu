@@ -1,6 +1,7 @@
 // Copies a dense matrix into rows of whole, aligned packs.
 #include <cstdlib>
 
+#include "cuda/general/slabs.hpp"
 #include "cuda/general/tile.cuh"
 
 namespace spmul::general::device {

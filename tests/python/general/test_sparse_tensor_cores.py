@@ -69,6 +69,40 @@ def test_other_types_and_sparser_matrices_keep_their_kernels(w):
 
 
 @pytest.mark.gpu
+def test_a_minimum_is_not_taken_for_a_sum(w):
+    x, matrix = whole_numbers(64, COLS), spmul.as_sparse(w)
+    expected = spmul.matmul(x.float(), matrix.T, semiring="min_plus")
+    assert torch.equal(spmul.matmul(x, matrix.T, semiring="min_plus").float(), expected)
+
+
+@pytest.mark.gpu
+def test_values_that_change_are_packed_by_each_product_and_never_kept(w):
+    pattern, x = spmul.as_sparse(w), whole_numbers(700, COLS)
+    values = pattern.values.requires_grad_()
+    matrix = pattern.with_values(values)
+    assert spmul.explain(x, matrix).startswith("bitmap")
+    assert spmul.explain(x[0], matrix).startswith("csr")
+    with torch.no_grad():
+        before = matrix.nbytes
+        assert torch.equal(x @ matrix.T, exact(x, w))
+        assert matrix.nbytes < before + matrix.nnz
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x @ matrix.T
+        values.neg_()
+        graph.replay()
+    assert torch.equal(y, exact(x, -w))
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_the_dense_factor(w):
+    matrix, x, dy = spmul.as_sparse(w), whole_numbers(90, COLS).requires_grad_(), whole_numbers(90, ROWS)
+    assert spmul.explain(x, matrix).startswith("bitmap")
+    (x @ matrix.T).backward(dy)
+    assert torch.equal(x.grad, exact(dy, w.T))
+
+
+@pytest.mark.gpu
 def test_options_round_once(w):
     matrix, x, c, bias = spmul.as_sparse(w), whole_numbers(64, COLS), whole_numbers(64, ROWS), whole_numbers(ROWS)
     sums = exact(x, w, torch.float64)
