@@ -17,7 +17,7 @@ _DEFAULT_SECONDS = 20 * 60
 # Writing a token takes about as long as training on one, and each is worth training on four times.
 _WRITING_SHARE = 0.2
 # Rough rates, which only choose sizes: the clock itself keeps the budget.
-_GPU_FLOPS, _THREAD_FLOPS = 2e14, 4e10
+_GPU_FLOPS, _THREAD_FLOPS = 1.5e14, 4e10
 _FLOPS_PER_WEIGHT = 10  # For a token: the teacher's pass, the student's two, and their heads.
 _TOKENIZED_PER_SECOND = 20_000  # Of the budget, which gives the tokenizer about a twentieth of it.
 _GIVEN_TOKENS = 1 << 16, 1 << 27
