@@ -129,7 +129,7 @@ def masked_linear(
         # A saved graph may never run backwards, and `torch.func` needs gradients that it can see into.
         # Under the Dynamo of PyTorch 2.11, `is_exporting` is always true.
         is_exported = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-        if transposes and not (is_exported or torch.jit.is_tracing() or _tracing.is_transformed()):
+        if transposes and not (is_exported or torch._C._get_tracing_state() or _tracing.is_transformed()):
             both = _packing.traced_pack_both_ways(weight.detach(), mask, dtype)
             return _pruned_linear(x, weight, bias, mask, dtype, *both)
         return _pruned_linear(x, weight, bias, mask, dtype)

@@ -52,7 +52,9 @@ def test_the_cache_gives_the_logits_of_a_whole_pass(make, device):
 @torch.no_grad()
 def test_tokens_follow_the_models_distribution(device, temperature):
     model = tiny_models.make("llama", initializer_range=0.4).to(device)
-    text = write(model, tiny_models.tokenizer(), tokens=4096, length=2, seeds=torch.tensor([7]), temperature=temperature)
+    text = write(
+        model, tiny_models.tokenizer(), tokens=4096, length=2, seeds=torch.tensor([7]), temperature=temperature
+    )
     expected = model(torch.tensor([[7]], device=device)).logits[0, 0].div(temperature).softmax(-1).cpu()
     torch.testing.assert_close(text[:, 1].bincount(minlength=257) / len(text), expected, atol=0.03, rtol=0)
 
