@@ -35,6 +35,8 @@ class Operands {
     token_scales = add(random, Type::fp32, {tokens, 1, batches});
     levels = add(random, Type::int8, {rows, cols, batches});
     scales = add(random, type, {rows, groups, batches});
+    ends = add(random, random.pick({Type::int32, Type::int64}), {1, batches});
+    residual = add(random, Type::bf16, {tokens, rows / 2});
 
     pruning.pattern = packed.pattern;
     pruning.method = random.between(0, 1);
@@ -54,7 +56,8 @@ class Operands {
                                         1LL << 32, 1LL << 62, INT64_MAX, INT64_MIN});
     };
     const auto odd_code = [&] { return random.pick({random.between(-1, 18), 0, 1, 128, INT32_MIN, INT32_MAX}); };
-    spmul_dense& m = *random.pick({&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales});
+    spmul_dense& m =
+        *random.pick({&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales, &ends, &residual});
     switch (random.between(0, 5)) {
       case 0:
         *random.pick({&packed.type, &packed.pattern, &packed.bits, &packed.group_size, &pruning.pattern,
@@ -82,7 +85,7 @@ class Operands {
     return bytes;
   }
 
-  spmul_dense weight{}, x{}, out{}, c{}, bias{}, quantized{}, token_scales{}, levels{}, scales{};
+  spmul_dense weight{}, x{}, out{}, c{}, bias{}, quantized{}, token_scales{}, levels{}, scales{}, ends{}, residual{};
   spmul_packed packed{};
   spmul_prune_options pruning{sizeof(spmul_prune_options)};
   spmul_multiply_options options = spmul_multiply_defaults();
@@ -100,8 +103,8 @@ class Operands {
   }
 
   /// In the order that they were added.
-  std::array<spmul_dense*, 9> all() {
-    return {&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales};
+  std::array<spmul_dense*, 11> all() {
+    return {&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales, &ends, &residual};
   }
 
   spmul_dense add(Random& random, Type type, Shape shape) {
@@ -129,7 +132,25 @@ spmul_dense transposed(spmul_dense m) {
   return m;
 }
 
-constexpr int function_count = 15;
+/// Cuts an axis to `size`. One that runs backwards stays whole, since a view's lowest element must start its buffer.
+spmul_dense cut(spmul_dense m, std::int64_t spmul_dense::* axis, std::int64_t stride, std::int64_t size) {
+  if (stride >= 0) m.*axis = size;
+  return m;
+}
+
+/// The first half of `out` takes a gated product, with a residual and a workspace.
+spmul_status call_gated(const Operands& o) {
+  alignas(16) std::array<std::byte, 64> workspace{};
+  spmul_multiply_options options = o.options;
+  options.gated = 1;
+  options.residual = &o.residual;
+  options.workspace = workspace.data();
+  options.workspace_bytes = workspace.size();
+  const spmul_dense half = cut(o.out, &spmul_dense::cols, o.out.col_stride, o.out.cols / 2);
+  return spmul_linear(&o.x, &o.packed, &half, &options);
+}
+
+constexpr int function_count = 18;
 
 spmul_status call(int function, const Operands& o) {
   std::int32_t flag = 0;
@@ -138,6 +159,8 @@ spmul_status call(int function, const Operands& o) {
   spmul_plan plan{};
   std::array<char, 9> text{};
   const spmul_dense b = transposed(o.x), d = transposed(o.out);
+  const spmul_dense rows = cut(o.x, &spmul_dense::batches, o.x.batch_stride, 1);
+  const spmul_dense results = cut(o.out, &spmul_dense::batches, o.out.batch_stride, 1);
   switch (function) {
     case 0: return spmul_packed_bytes(&o.packed, &count);
     case 1: return spmul_prune(&o.weight, &o.weight, &o.pruning);
@@ -153,6 +176,9 @@ spmul_status call(int function, const Operands& o) {
     case 11: return spmul_tune(&o.x, &o.packed, &o.out, &o.options, &plan, nullptr);
     case 12: return spmul_quantize_rows(&o.x, &o.quantized, &o.token_scales, nullptr);
     case 13: return spmul_from_levels(&o.levels, &o.scales, &o.packed);
+    case 14: return spmul_workspace_bytes(&o.x, &o.packed, &o.out, &o.options, &count);
+    case 15: return call_gated(o);
+    case 16: return spmul_grouped_linear(&rows, &o.packed, &o.ends, &results, &o.options);
     default: return spmul_to_levels(&o.packed, &o.levels, &o.scales);
   }
 }
