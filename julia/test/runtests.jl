@@ -142,7 +142,7 @@ end
         x, y = random(T, 4, 4), random(Float32, 4, 4)
         A, B = wrapped(x), wrapped(y)
         for f in (
-            (A, B) -> A + A, (A, B) -> A' - B, (A, B) -> 2A, (A, B) -> A * 0.5f0, (A, B) -> im * A, (A, B) -> -A,
+            (A, B) -> A + A, (A, B) -> A' - B, (A, B) -> 2A, (A, B) -> A * 0.5f0, (A, B) -> 1.0im * A, (A, B) -> -A,
             (A, B) -> A / 3, (A, B) -> 2I - A, (A, B) -> A + sparse(y), (A, B) -> y - A, (A, B) -> copy(A),
             (A, B) -> sum(A; dims=1), (A, B) -> sum(A; dims=2),
         )

@@ -30,7 +30,7 @@ struct Sparse {
   nb::object lent{};  ///< The array whose values it reads, if they are not its own.
 };
 
-/// The three contiguous vectors of a layout. Python has checked their lengths, and that the indices have one type.
+/// The three contiguous vectors of a layout. The caller has checked their lengths, and that the indices have one type.
 SparseArrays arrays_of(int layout, const Axes& shape, const Array& rows, const Array& cols, const Array& values);
 
 /// Python has made it a complex number, a float, or an integer that fits 64 bits.

@@ -168,7 +168,16 @@ nb::object multiply_foreign(int layout, nb::handle shape, nb::handle rows, nb::h
                             nb::handle factor, bool is_left) {
   const Array row = Array::input(rows, "the row indices"), col = Array::input(cols, "the column indices");
   const Array value = Array::input(values, "the values"), dense = Array::input(factor, is_left ? "b" : "a");
-  SparseArrays arrays = arrays_of(layout, Axes(shape), row, col, value);
+  const Axes sizes(shape);
+  const auto is_vector = [](const Array& array, std::int64_t length) {
+    return array.ndim() == 1 && array.shape[0] == length && (length <= 1 || array.strides[0] == 1);
+  };
+  const std::int64_t entries = value.ndim() == 1 ? value.shape[0] : 0;
+  if (!is_vector(value, entries) || !is_vector(row, layout == SPMUL_CSR ? sizes[0] + 1 : entries) ||
+      !is_vector(col, layout == SPMUL_CSC ? sizes[1] + 1 : entries) || row.type != col.type) {
+    return nb::none();
+  }
+  SparseArrays arrays = arrays_of(layout, sizes, row, col, value);
   if (!is_left) {
     arrays.layout = layout == SPMUL_CSR ? Layout::csc : layout == SPMUL_CSC ? Layout::csr : Layout::coo;
     std::swap(arrays.rows, arrays.cols);

@@ -47,13 +47,18 @@ def pattern_of(m: SparseMatrix) -> SparseMatrix:
     return m._view([Contents(m._entries)], m._pattern, m._layout, m._ndim)
 
 
+def _stays_in_arrays(m: SparseMatrix) -> bool:
+    """Whether the array library should work on its values. That never waits, but some lack arithmetic on integers."""
+    return m._uses_operators or (m._lent is not None and kind_of(m._type) >= Kind.real)
+
+
 def _mapped(m: SparseMatrix, function: Callable[[Array], Array]) -> SparseMatrix:
     """Applies a function to the values as they lie."""
     if not m._is_by_rows and m.ndim == 2:
         return _mapped(m.T, function).T
     result = m._with(function(m.values))
     # With values of its own, a matrix keeps their transpose and other forms from product to product.
-    return result if result._uses_operators else _scaled_copy(result, 1, result._type)
+    return result if _stays_in_arrays(m) else _scaled_copy(result, 1, result._type)
 
 
 def _scaled_copy(m: SparseMatrix, factor: complex, element: Type) -> SparseMatrix:
@@ -122,8 +127,8 @@ def multiply(m: SparseMatrix, other: Any) -> SparseMatrix:
     if find_library(other) is None:
         factor = number_of(other, "the factor")
         element = promote_with_number(m._type, factor, m._library)
-        if m._uses_operators:
-            return _mapped(m, lambda values: m._library.cast(values, element) * factor).to(dtype=element.name)
+        if _stays_in_arrays(m):
+            return _mapped(m, lambda values: m._library.cast(m._library.cast(values, element) * factor, element))
         return _scaled_copy(m, factor, element)
     library, element = _with_dense(m, other)
     if m._gpu is not None:
@@ -150,7 +155,7 @@ def _union(a: SparseMatrix, alpha: int, b: SparseMatrix, beta: int) -> SparseMat
     library = a._library
     element = promote_with_number(promote(a._type, b._type, library), alpha * beta)
     is_same_pattern = a._entries is b._entries and a._pattern == b._pattern
-    if not (a._is_tracked or b._is_tracked or (is_same_pattern and a._uses_operators)):
+    if not (a._is_tracked or b._is_tracked or (is_same_pattern and _stays_in_arrays(a))):
         left, right = a._sparse, b._sparse
         return library.constant(lambda: a._wrap(left.add(alpha, right, beta, element), a._layout, a._ndim))
     terms = [library.cast(each.values, element) for each in (a, b)]

@@ -67,8 +67,10 @@ class ModuleBuffer(SparseOperand):
         if framework is None and names_torch and matrix._library.name == "numpy":
             framework = "torch"
         element = None if dtype is None else general_type(dtype, "dtype")
-        moved = matrix._moved(*destination(matrix._library, matrix.device if device is None else device, framework))
-        return moved if element in (None, moved._type) else moved.astype(dtype)
+        if device is not None or framework is not None:
+            device = matrix.device if device is None else device
+            matrix = matrix._moved(*destination(matrix._library, device, framework))
+        return matrix if element in (None, matrix._type) else matrix.astype(dtype)
 
     def cpu(self) -> SparseMatrix:
         return self.to("cpu")

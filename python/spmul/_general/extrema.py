@@ -79,7 +79,7 @@ class _Winners(_Extremum):
 
     def run(self) -> Tensor:
         best, entries, (depth, width) = _Extremum(*self).run(), len(self.values), self.dense.shape
-        rows, columns = general_coordinates(self.key, self.base, entries, self.dense.device)
+        rows, columns = general_coordinates(self.key, self.base, entries, LIBRARY.gpu(self.dense))
         found = torch.full_like(best, entries, dtype=torch.int64)
         step = max(1, _TERMS_AT_ONCE // max(1, width))
         for first in range(0, entries, step):

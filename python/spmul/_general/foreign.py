@@ -30,7 +30,11 @@ class Parts(NamedTuple):
 
 
 def _is_like_scipy(m: object) -> bool:
-    return any(each is not None and each.issparse(m) for each in map(imported, ("scipy.sparse", "cupyx.scipy.sparse")))
+    scipy = imported("scipy.sparse")
+    if scipy is not None and scipy.issparse(m):
+        return True
+    cupy = imported("cupyx.scipy.sparse")
+    return cupy is not None and bool(cupy.issparse(m))
 
 
 def is_foreign(m: Any) -> bool:

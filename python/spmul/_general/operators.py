@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spmul import _native
-from spmul._core.arrays import move
+from spmul._core.arrays import Gpu, move
 from spmul._core.arrays.torch_library import LIBRARY, TYPES, as_tensor
 from spmul._core.operators import define, define_product
 from spmul._general.batches import NativeOptions, multiply_batches
@@ -42,13 +42,13 @@ class _Values(NamedTuple):
     operation: int
     entries: int
     dtype: torch.dtype
-    device: torch.device
+    gpu: Gpu
 
     def run(self) -> Tensor:
-        return move(_pattern(self.key, self.operation).values(), LIBRARY, self.device.index)  # type: ignore[no-any-return]
+        return move(_pattern(self.key, self.operation).values(), LIBRARY, self.gpu)  # type: ignore[no-any-return]
 
     def describe(self) -> Tensor:
-        return torch.empty(self.entries, dtype=self.dtype, device=self.device)
+        return torch.empty(self.entries, dtype=self.dtype, device=LIBRARY.device(self.gpu))
 
 
 class _Coordinates(NamedTuple):
@@ -57,15 +57,15 @@ class _Coordinates(NamedTuple):
     key: Tensor
     base: int
     entries: int
-    device: torch.device
+    gpu: Gpu
 
     def run(self) -> Tensor:
         pattern = _pattern(self.key, self.base)
         *indices, _ = pattern.to_arrays(LAYOUTS["coo"], pattern.type, True)
-        return torch.stack([move(each, LIBRARY, self.device.index) for each in indices])
+        return torch.stack([move(each, LIBRARY, self.gpu) for each in indices])
 
     def describe(self) -> Tensor:
-        return torch.empty(2, self.entries, dtype=torch.int64, device=self.device)
+        return torch.empty(2, self.entries, dtype=torch.int64, device=LIBRARY.device(self.gpu))
 
 
 class _Transpose(NamedTuple):
@@ -246,10 +246,10 @@ class _SparseSddmm(NamedTuple):
 
 
 general_values = define(
-    "general_values(Tensor key, int operation, SymInt entries, ScalarType dtype, Device device) -> Tensor", _Values, TAG
+    "general_values(Tensor key, int operation, SymInt entries, ScalarType dtype, int? gpu) -> Tensor", _Values, TAG
 )
 general_coordinates = define(
-    "general_coordinates(Tensor key, int base, SymInt entries, Device device) -> Tensor", _Coordinates, TAG
+    "general_coordinates(Tensor key, int base, SymInt entries, int? gpu) -> Tensor", _Coordinates, TAG
 )
 general_transpose = define_product("general_transpose(Tensor values, Tensor key, int base) -> Tensor", _Transpose, TAG)
 general_matmul = define_product(
@@ -272,15 +272,14 @@ general_sparse_sddmm = define_product(
 def values_of(matrix: SparseMatrix) -> Tensor:
     _, values, base, _ = matrix._shared[0]
     if values is None:
-        dtype, device = LIBRARY.dtype(matrix._type), LIBRARY.device(matrix._gpu)
-        return general_values(key_of(matrix), matrix._operation, matrix.nnz, dtype, device)
+        return general_values(key_of(matrix), matrix._operation, matrix.nnz, LIBRARY.dtype(matrix._type), matrix._gpu)
     values = as_tensor(values)
     values = values.conj() if matrix._operation & CONJUGATE else values
     return general_transpose(values, key_of(matrix), base) if matrix._operation & TRANSPOSE else values.clone()
 
 
 def coordinates_of(matrix: SparseMatrix) -> tuple[Tensor, Tensor]:
-    both = general_coordinates(key_of(matrix), matrix._pattern, matrix.nnz, LIBRARY.device(matrix._gpu))
+    both = general_coordinates(key_of(matrix), matrix._pattern, matrix.nnz, matrix._gpu)
     return both[0], both[1]
 
 

@@ -11,19 +11,25 @@ from spmul._general import composed, foreign
 from spmul._general.batches import SEMIRINGS
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, is_followed
-from spmul._general.promotion import at_least_as_wide, general_type, require_same_kind_cast, widened
+from spmul._general.promotion import at_least_as_wide, general_type, promote, require_same_kind_cast, widened
 from spmul._general.request import Request, as_operand, element_type, is_sparse, result_shape
 
 
 def _multiply_foreign(a: Any, b: Any) -> Array | None:
     """Another library's matrix, read in place, and a plain vector or matrix."""
-    matrix, dense = (b, a) if find_library(a) and not is_foreign(a) else (a, b)
-    if not is_foreign(matrix) or matrix.ndim != 2 or needs_gradient(matrix) or is_foreign(dense):
+    matrix, dense = (a, b) if is_foreign(a) else (b, a)
+    if (matrix is b and not is_foreign(b)) or matrix.ndim != 2 or needs_gradient(matrix):
         return None
-    if find_library(dense) is None:
+    if (library := find_library(dense)) is None:
         return None
-    layout, shape, *arrays = foreign.checked(foreign.parts_of(matrix))
-    return _native.multiply_foreign(foreign.LAYOUTS[layout], shape, *arrays, dense, matrix is a)  # type: ignore[call-arg]
+    layout, shape, rows, columns, values = foreign.parts_of(matrix)
+    if values.dtype != dense.dtype:
+        own = element_type(values, "the values")
+        if own is Type.bool or library.gpu(dense) is not None or is_foreign(dense):  # Repeated bools must not count.
+            return None
+        element = promote(own, element_type(dense, "the dense factor"), library)
+        values, dense = library_of(values).cast(values, element), library.cast(library.readable(dense), element)
+    return _native.multiply_foreign(foreign.LAYOUTS[layout], shape, rows, columns, values, dense, matrix is a)
 
 
 def _multiply_plainly(a: Any, b: Any, out: Any) -> Array | None:

@@ -40,4 +40,5 @@ def sddmm(pattern: Any, a: Any, b: Any) -> SparseMatrix:
             a, b = (library_of(each).cast(each, element) for each in (a, b))
         _native.sample_into(pattern._entries.views[pattern._pattern], native(a), native(b), values)
     pattern._require_beside(values, "a")
-    return pattern._with(values)
+    result: SparseMatrix = pattern._with(values)
+    return result

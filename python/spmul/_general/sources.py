@@ -33,15 +33,17 @@ def _differentiable(parts: Parts, ndim: int) -> SparseMatrix:
             for indices, compressed in ((rows, "csr"), (columns, "csc"))
         )
         keys = row * shape[1] + column
+        given = torch.arange(len(keys), device=keys.device)
         if (keys[1:] > keys[:-1]).all():
-            return pattern, None
+            return pattern, given
         if pattern.nnz == len(keys):
             return pattern, keys.argsort()
-        places, given = keys.unique(return_inverse=True)[1], torch.arange(len(keys), device=keys.device)
+        places = keys.unique(return_inverse=True)[1]
         return pattern, SparseMatrix._from_parts(Parts("coo", (pattern.nnz, len(keys)), places, given, flags))
 
     pattern, order = library.constant(analyse)
-    return pattern._with(values.clone() if order is None else values[order] if is_tensor(order) else order @ values)
+    # Unlike a clone, these refuse a second backward pass, which would train values that the matrix no longer follows.
+    return pattern._with(values[order] if is_tensor(order) else order @ values)
 
 
 def from_parts(parts: Parts, ndim: int = 2) -> SparseMatrix:

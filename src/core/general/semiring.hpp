@@ -74,7 +74,8 @@ class Extremum {
 
   /// NaN, which differs from itself, wins.
   [[nodiscard]] SPMUL_HOST_DEVICE T add(T a, T b) const {
-    return (takes_max_ ? b > a : b < a) || b != b ? b : a;  // NOLINT(misc-redundant-expression)
+    const bool is_better = takes_max_ ? b > a : b < a, is_nan = b != b;  // NOLINT(misc-redundant-expression)
+    return is_better || is_nan ? b : a;
   }
 
   [[nodiscard]] SPMUL_HOST_DEVICE T multiply(T a, T b) const {

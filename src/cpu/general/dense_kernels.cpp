@@ -16,6 +16,9 @@ namespace {
 
 constexpr int narrowest_vector = 16, cache_line = 64;
 
+/// In entries: far enough ahead to cover a trip to the shared cache.
+constexpr int lookahead = 8;
+
 /// Two multiply-add units with a latency of four cycles need eight independent sums.
 constexpr int most_accumulators = 8;
 
@@ -61,8 +64,6 @@ struct Accumulator {
 template <class Sum, int bytes, int count>
 void multiply_panel(const PanelProduct& product) {
   constexpr int lanes = bytes / sizeof(Sum), line_elements = cache_line / sizeof(Sum);
-  // Far enough ahead to cover a trip to the shared cache.
-  constexpr int lookahead = 8;
   const PanelProduct p = product;
   const auto *values = static_cast<const Sum*>(p.values), *b = static_cast<const Sum*>(p.b);
   const auto place = [last = p.width - lanes](int vector) { return vector + 1 < count ? vector * lanes : last; };
@@ -167,10 +168,15 @@ void reduce_panel(const PanelProduct& product) {
   const PanelProduct p = product;
   const Ring ring(p.algebra);
   const auto *values = static_cast<const Sum*>(p.values), *b = static_cast<const Sum*>(p.b);
+  const std::int64_t prefetch_end = p.is_b_far ? p.offsets[p.rows] - p.offsets[0] - lookahead : 0;
   for (std::int64_t row = 0, at = 0; row < p.rows; ++row) {
     Sum* __restrict sums = static_cast<Sum*>(p.sums) + row * p.sum_stride;
     std::fill_n(sums, p.width, ring.identity());
     for (const std::int64_t end = p.offsets[row + 1] - p.offsets[0]; at < end; ++at) {
+      if (at < prefetch_end) {
+        const Sum* later = b + p.columns[at + lookahead] * p.b_stride;
+        for (std::int64_t i = 0; i < p.width; i += cache_line / sizeof(Sum)) __builtin_prefetch(later + i);
+      }
       const Sum value = values[at], *from = b + p.columns[at] * p.b_stride;
       for (std::int64_t i = 0; i < p.width; ++i) sums[i] = ring.add(sums[i], ring.multiply(value, from[i]));
     }

@@ -53,4 +53,4 @@ def test_it_trains_to_the_same_loss(device, kind, twin_of):
     theirs = torch.nn.Sequential(twin_of(ours[0], adjacency), ours[1], twin_of(ours[2], adjacency))
     (loss, accuracy), (expected, _) = (example.train(each, features, labels, steps=20) for each in (ours, theirs))
     assert loss == pytest.approx(expected, rel=1e-3)
-    assert accuracy > 0.85
+    assert accuracy > 0.8

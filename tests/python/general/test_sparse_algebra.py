@@ -95,7 +95,7 @@ def test_a_scipy_matrix_is_read_in_place_and_checked(layout, index):
         m.coords = tuple(each.astype(index) for each in m.coords)
     else:
         m.indices, m.indptr = m.indices.astype(index), m.indptr.astype(index)
-    for other in (x, x.T, x[:, 0]):
+    for other in (x, x.T, x[:, 0], x.astype("i4")):
         assert_equal(spmul.matmul(m, other), dense @ other)
         assert_equal(spmul.matmul(other, m), other @ dense)
     (m.col if layout == "coo" else m.indices)[3] = -1

@@ -156,6 +156,13 @@ def test_gradients_reach_a_tensors_own_entries(draw, rows):
         torch.testing.assert_close(gradient(spmul.as_sparse(source)), gradient(dense))
 
 
+def test_a_copy_of_learning_values_is_not_trained_in_silence(draw):
+    a, x = spmul.as_sparse((draw(2).requires_grad_(), [0, 1], [0, 2])), draw(2)
+    (a @ x).sum().backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        (a @ x).sum().backward()
+
+
 def test_a_sparse_tensor_as_it_is_gets_its_gradient(draw):
     tensor, x = (d := draw(3, 3).relu()).to_sparse_csr().requires_grad_(), draw(3, 2)
     spmul.matmul(tensor, x).sum().backward()

@@ -145,7 +145,7 @@ def test_a_training_step_never_waits_and_so_can_be_captured():
     values, dy = a.values, torch.ones(3, 8, device="cuda")
 
     def step():
-        b = a.with_values(values)
+        b = a.with_values(values) * 2
         return b.T @ (b @ x), spmul.sddmm(a, dy, x.T).values
 
     step()
