@@ -19,9 +19,8 @@ from spmul._core.errors import (
 )
 from spmul._core.log import set_log
 from spmul._core.machine import version as _version
-from spmul._general.matrix import SparseMatrix
+from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.sampling import sddmm
-from spmul._general.sources import as_sparse
 from spmul._io.checkpoint import load, save
 from spmul._io.matrices import read_matrix, write_matrix
 from spmul._matmul import matmul

@@ -7,7 +7,6 @@ import scipy.sparse as sp
 import spmul
 from spmul._core.arrays import library_named, library_of
 from spmul._general.foreign import Parts
-from spmul._general.sources import from_parts
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 TYPES = [*map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]), BF16]
@@ -43,7 +42,9 @@ def on(device, operand):
 
 def from_arrays(device, layout, shape, rows, columns, values):
     """Made on the device, from arrays that no other library has checked or sorted."""
-    return from_parts(Parts(layout, shape, *(on(device, np.asarray(each)) for each in (rows, columns, values))))
+    return spmul.SparseMatrix._from_parts(
+        Parts(layout, shape, *(on(device, np.asarray(each)) for each in (rows, columns, values)))
+    )
 
 
 def sparse_on(device, dense, layout="csr"):

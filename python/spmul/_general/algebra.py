@@ -1,10 +1,8 @@
 """The arithmetic around a product, as SciPy's sparse arrays have it. Gradients flow through all of it."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spmul._core.arrays import Array, Library, Type, device_name, find_library, library_of, move
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError
@@ -14,45 +12,35 @@ from spmul._core.tracing import is_tensor
 from spmul._general.entries import Contents
 from spmul._general.foreign import Parts, is_foreign
 from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
-
-if TYPE_CHECKING:
-    from spmul._general.matrix import SparseMatrix
+from spmul._general.sources import convert
+from spmul._general.stored import Matrix, StoredMatrix, placed
 
 
 def left_to_scipy(what: str) -> DTypeError:
     return DTypeError(f"a SparseMatrix does not have {what}; call to_scipy() for that")
 
 
-def placed(shape: tuple[int, ...], index: tuple[Array, ...], values: Array) -> Array:
-    """Zeros, with `values` at places that are all different."""
-    if is_tensor(values):
-        return values.new_zeros(shape).index_put(index, values)
-    dense = imported(library_of(values).name).zeros(shape, values.dtype)
-    dense[index] = values
-    return dense
-
-
-def _keys(m: SparseMatrix) -> Array:
+def _keys(m: StoredMatrix) -> Array:
     """A number for each entry's place. They rise."""
     rows, columns = m._coordinates()
     return rows * m._matrix_shape[1] + columns
 
 
-def _positions(of: SparseMatrix, among: SparseMatrix) -> Array:
+def _positions(of: StoredMatrix, among: StoredMatrix) -> Array:
     return imported(of._library.name).searchsorted(_keys(among), _keys(of))
 
 
-def pattern_of(m: SparseMatrix) -> SparseMatrix:
+def pattern_of(m: Matrix) -> Matrix:
     """A constant with m's entries, and any values."""
     return m._view([Contents(m._entries)], m._pattern, m._layout, m._ndim)
 
 
-def _stays_in_arrays(m: SparseMatrix) -> bool:
+def _stays_in_arrays(m: StoredMatrix) -> bool:
     """Whether the array library should work on its values. That never waits, but some lack arithmetic on integers."""
     return m._uses_operators or (m._lent is not None and kind_of(m._type) >= Kind.real)
 
 
-def _mapped(m: SparseMatrix, function: Callable[[Array], Array]) -> SparseMatrix:
+def _mapped(m: Matrix, function: Callable[[Array], Array]) -> Matrix:
     """Applies a function to the values as they lie."""
     if not m._is_by_rows and m.ndim == 2:
         return _mapped(m.T, function).T
@@ -61,11 +49,11 @@ def _mapped(m: SparseMatrix, function: Callable[[Array], Array]) -> SparseMatrix
     return result if _stays_in_arrays(m) else _scaled_copy(result, 1, result._type)
 
 
-def _scaled_copy(m: SparseMatrix, factor: complex, element: Type) -> SparseMatrix:
+def _scaled_copy(m: Matrix, factor: complex, element: Type) -> Matrix:
     return m._wrap(m._sparse.add(factor, None, 0, element), m._layout, m._ndim)
 
 
-def converted(m: SparseMatrix, element: Type) -> SparseMatrix:
+def converted(m: Matrix, element: Type) -> Matrix:
     return _mapped(m, lambda values: m._library.cast(values, element))
 
 
@@ -73,11 +61,9 @@ def _is_sparse(other: Any) -> bool:
     return isinstance(other, SparseOperand) or is_foreign(other)
 
 
-def _beside(m: SparseMatrix, other: Any) -> tuple[SparseMatrix, SparseMatrix]:
+def _beside(m: Matrix, other: Any) -> tuple[Matrix, Matrix]:
     """Two sparse operands, checked and of one library."""
-    from spmul._general.sources import as_sparse
-
-    other = as_sparse(other)
+    other = convert(type(m), other)
     if other.shape != m.shape:
         raise ArgumentError(f"the shapes are {list(m.shape)} and {list(other.shape)}; to broadcast, call to_scipy()")
     if other._gpu != m._gpu:
@@ -86,7 +72,7 @@ def _beside(m: SparseMatrix, other: Any) -> tuple[SparseMatrix, SparseMatrix]:
     return m._moved(library, m._gpu), other._moved(library, m._gpu)
 
 
-def _with_dense(m: SparseMatrix, dense: Array) -> tuple[Library, Type]:
+def _with_dense(m: StoredMatrix, dense: Array) -> tuple[Library, Type]:
     """The library and the type of the result."""
     library = library_of(dense)
     if (gpu := library.gpu(dense)) != m._gpu and dense.ndim > 0:
@@ -101,13 +87,13 @@ def _with_dense(m: SparseMatrix, dense: Array) -> tuple[Library, Type]:
     return library, promote(m._type, element, library)
 
 
-def _intersection(a: SparseMatrix, b: SparseMatrix) -> SparseMatrix:
+def _intersection(a: Matrix, b: Matrix) -> Matrix:
     library = a._library
     element = promote(a._type, b._type, library)
     if a._entries is b._entries and a._pattern == b._pattern:
         return a._with(library.cast(a.values, element) * library.cast(b.values, element))
 
-    def match() -> tuple[SparseMatrix, Array, Array]:
+    def match() -> tuple[Matrix, Array, Array]:
         left, right = (pattern_of(each)._moved(library, a._gpu) for each in (a, b))
         keys, others = _keys(left), _keys(right)
         search = imported(library.name).searchsorted
@@ -121,7 +107,7 @@ def _intersection(a: SparseMatrix, b: SparseMatrix) -> SparseMatrix:
     return pattern._with(library.cast(a.values[in_a], element) * library.cast(b.values[in_b], element))
 
 
-def multiply(m: SparseMatrix, other: Any) -> SparseMatrix:
+def multiply(m: Matrix, other: Any) -> Matrix:
     if _is_sparse(other):
         return _intersection(*_beside(m, other))
     if find_library(other) is None:
@@ -141,7 +127,7 @@ def multiply(m: SparseMatrix, other: Any) -> SparseMatrix:
     return m._with(library.cast(move(m.values, library, m._gpu), element) * factors)
 
 
-def divide(m: SparseMatrix, other: Any) -> SparseMatrix:
+def divide(m: Matrix, other: Any) -> Matrix:
     if _is_sparse(other):
         raise left_to_scipy("division by a sparse array")
     if find_library(other) is not None:
@@ -151,7 +137,7 @@ def divide(m: SparseMatrix, other: Any) -> SparseMatrix:
     return _mapped(m, lambda values: m._library.cast(m._library.cast(values, element) / divisor, element))
 
 
-def _union(a: SparseMatrix, alpha: int, b: SparseMatrix, beta: int) -> SparseMatrix:
+def _union(a: Matrix, alpha: int, b: Matrix, beta: int) -> Matrix:
     library = a._library
     element = promote_with_number(promote(a._type, b._type, library), alpha * beta)
     is_same_pattern = a._entries is b._entries and a._pattern == b._pattern
@@ -162,7 +148,7 @@ def _union(a: SparseMatrix, alpha: int, b: SparseMatrix, beta: int) -> SparseMat
     pattern = a
     if not is_same_pattern:
 
-        def merge() -> tuple[SparseMatrix, list[Array]]:
+        def merge() -> tuple[Matrix, list[Array]]:
             left, right = (pattern_of(each)._moved(library, a._gpu) for each in (a, b))
             union = _union(left, 1, right, 1)
             return union, [_positions(left, union), _positions(right, union)]
@@ -176,7 +162,7 @@ def _signed_sum(a: Array, alpha: int, b: Array, beta: int) -> Array:
     return b - a if alpha < 0 else a - b if beta < 0 else a + b
 
 
-def add(m: SparseMatrix, alpha: int, other: Any, beta: int) -> Any:
+def add(m: Matrix, alpha: int, other: Any, beta: int) -> Any:
     """alpha * m + beta * other, where one sign may be -1 and the rest are 1."""
     if _is_sparse(other):
         left, right = _beside(m, other)
@@ -198,7 +184,7 @@ def _integer(value: Any, name: str) -> int:
         raise DTypeError(f"{name} is {value!r}; expected an integer") from None
 
 
-def total(m: SparseMatrix, axis: int | None) -> Array:
+def total(m: StoredMatrix, axis: int | None) -> Array:
     if axis is not None and not -m.ndim <= _integer(axis, "axis") < m.ndim:
         raise ArgumentError(f"axis is {axis}; expected None, or {-m.ndim} to {m.ndim - 1}")
     library, element = m._library, m._type
@@ -212,7 +198,7 @@ def total(m: SparseMatrix, axis: int | None) -> Array:
     return library.cast(product, element)
 
 
-def diagonal(m: SparseMatrix, k: int) -> Array:
+def diagonal(m: StoredMatrix, k: int) -> Array:
     if m.ndim != 2:
         raise ArgumentError("a vector has no diagonal; expected a matrix")
     k, (height, width) = _integer(k, "k"), m.shape

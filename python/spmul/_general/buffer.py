@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from spmul._core.arrays import destination, library_named
 from spmul._core.errors import ArgumentError
 from spmul._core.modules import imported
 from spmul._core.operand import SparseOperand
+from spmul._general.algebra import converted
 from spmul._general.promotion import Kind, general_type, kind_of
+from spmul._general.sources import convert
+from spmul._general.stored import StoredMatrix, is_followed
 
 if TYPE_CHECKING:
-    from spmul._general.matrix import SparseMatrix
+    from typing_extensions import Self
 
 
 def _is_pytorchs(value: object, class_name: str) -> bool:
@@ -31,7 +34,7 @@ def _spare_matrices(decorators: Any) -> None:
     decorators.mark_static_address = mark_tensors
 
 
-class ModuleBuffer(SparseOperand):
+class ModuleBuffer(StoredMatrix):
     """The part of SparseMatrix that lets `register_buffer` take it."""
 
     __slots__ = ()
@@ -48,19 +51,15 @@ class ModuleBuffer(SparseOperand):
             _spare_matrices(decorators)
         return id(self)
 
-    @property
-    def _matrix(self) -> SparseMatrix:
-        return cast("SparseMatrix", self)
-
     def to(
         self, device: Any = None, dtype: Any = None, non_blocking: bool = False, *, framework: str | None = None
-    ) -> SparseMatrix:
+    ) -> Self:
         """The matrix on `device`, in `dtype`, and belonging to `framework` ("numpy", "torch" or "cupy").
 
         Each is the present one by default, but a GPU or a type in PyTorch's spelling takes NumPy's matrix to PyTorch.
         As for a tensor, the type may come first. The call always waits.
         """
-        matrix = self._matrix
+        matrix = self
         if _is_pytorchs(device, "dtype"):
             device, dtype = None, device
         names_torch = _is_pytorchs(dtype, "dtype") or (_is_pytorchs(device, "device") and device.type != "cpu")
@@ -70,56 +69,52 @@ class ModuleBuffer(SparseOperand):
         if device is not None or framework is not None:
             device = matrix.device if device is None else device
             matrix = matrix._moved(*destination(matrix._library, device, framework))
-        return matrix if element in (None, matrix._type) else matrix.astype(dtype)
+        return matrix if element is None or element is matrix._type else converted(matrix, element)
 
-    def cpu(self) -> SparseMatrix:
+    def cpu(self) -> Self:
         return self.to("cpu")
 
-    def cuda(self, device: Any = None) -> SparseMatrix:
+    def cuda(self, device: Any = None) -> Self:
         return self.to("cuda" if device is None else device, framework="torch")
 
-    def half(self) -> SparseMatrix:
+    def half(self) -> Self:
         return self.to(dtype="float16", framework="torch")
 
-    def bfloat16(self) -> SparseMatrix:
+    def bfloat16(self) -> Self:
         return self.to(dtype="bfloat16", framework="torch")
 
-    def float(self) -> SparseMatrix:
+    def float(self) -> Self:
         return self.to(dtype="float32", framework="torch")
 
-    def double(self) -> SparseMatrix:
+    def double(self) -> Self:
         return self.to(dtype="float64", framework="torch")
 
     def is_floating_point(self) -> bool:
-        return kind_of(self._matrix._type) == Kind.real
+        return kind_of(self._type) == Kind.real
 
     def is_complex(self) -> bool:
-        return kind_of(self._matrix._type) == Kind.complex
+        return kind_of(self._type) == Kind.complex
 
-    def detach(self) -> SparseMatrix:
+    def detach(self) -> Self:
         """The present contents, with no gradient, as PyTorch's. A state dict holds this."""
-        matrix = self._matrix
-        matrix = matrix._moved(library_named("torch"), matrix._gpu)
+        matrix = self._moved(library_named("torch"), self._gpu)
         contents = matrix._shared[0]
         if contents.values is not None:
             contents = contents._replace(values=contents.values.detach().clone())
         return matrix._view([contents], matrix._operation, matrix._layout, matrix._ndim)
 
-    def copy_(self, source: Any) -> SparseMatrix:
+    def copy_(self, source: Any) -> Self:
         """Takes the pattern and the values of a matrix of its shape, and keeps its own type and device."""
-        from spmul._general.matrix import is_followed
-        from spmul._general.sources import as_sparse
-
-        matrix, source = self._matrix, as_sparse(source)
-        if source.shape != matrix.shape:
-            raise ArgumentError(f"source is {list(source.shape)}; expected {list(matrix.shape)}")
-        source = source.detach()._moved(matrix._library, matrix._gpu).to(dtype=matrix.dtype)
-        if not is_followed(followed := matrix._lent):
-            matrix._replace(source)
-            return matrix
-        if source.nnz != matrix.nnz:
-            raise ArgumentError(f"source has {source.nnz} entries; expected {matrix.nnz}, as the Parameter has")
-        unviewed = source._view(source._shared, source._operation ^ matrix._operation, source._layout)
+        source = convert(type(self), source)
+        if source.shape != self.shape:
+            raise ArgumentError(f"source is {list(source.shape)}; expected {list(self.shape)}")
+        source = source.detach()._moved(self._library, self._gpu).to(dtype=self.dtype)
+        if not is_followed(followed := self._lent):
+            self._replace(source)
+            return self
+        if source.nnz != self.nnz:
+            raise ArgumentError(f"source has {source.nnz} entries; expected {self.nnz}, as the Parameter has")
+        unviewed = source._view(source._shared, source._operation ^ self._operation, source._layout)
         followed.copy_(unviewed.values)  # type: ignore[union-attr]
-        matrix._shared[0] = unviewed._with(followed)._shared[0]
-        return matrix
+        self._shared[0] = unviewed._with(followed)._shared[0]
+        return self

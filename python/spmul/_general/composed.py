@@ -3,6 +3,7 @@
 Each is a plain product, followed by operations of the result's own array library on its own device.
 """
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,20 @@ from spmul._core.errors import ArgumentError, DeviceError, GradientError
 from spmul._core.modules import load
 from spmul._general.algebra import pattern_of
 from spmul._general.batches import multiply_batches
-from spmul._general.matrix import SparseMatrix, torch_operators
+from spmul._general.matrix import SparseMatrix
 from spmul._general.promotion import Kind, at_least_as_wide, kind_of, promote, widened
 from spmul._general.request import Request, is_sparse, native
 
 # PyTorch cannot add most unsigned types. Sums and products that wrap have the same bits in the signed ones.
 _SIGNED = {Type.uint8: Type.int8, Type.uint16: Type.int16, Type.uint32: Type.int32, Type.uint64: Type.int64}
 _BITS = {element: 8 * element.itemsize for element in _SIGNED.values()}
+
+
+def tensor_products() -> ModuleType:
+    load("spmul._general.tensors")
+    from spmul._general import tensors
+
+    return tensors
 
 
 def check_memory(request: Request, out: Array | None) -> None:
@@ -54,7 +62,7 @@ def tracked_sparse_product(request: Request, element: Type) -> SparseMatrix:
     options = request.product_options(patterns)
     product = library.constant(lambda: _native.multiply_into_sparse(a._sparse, b._sparse, options, patterns))
     result = SparseMatrix._wrap(product, request.sparse_layout)
-    return result._with(torch_operators().sample(result, request.a, request.b, library.dtype(element)))
+    return result._with(tensor_products().sample(result, request.a, request.b, library.dtype(element)))
 
 
 def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Array:
@@ -68,11 +76,9 @@ def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Arr
         return multiply_batches(native(a), native(b), request.product_options(element), library, gpu)
     matrix, dense = (a, b) if is_sparse(a) else (b, a)
     if not request.semiring:
-        return torch_operators().multiply(matrix, library.cast(dense, element), is_left=is_sparse(a))
-    load("spmul._general.extrema")
-    from spmul._general import extrema
-
-    return extrema.multiply(matrix, library.cast(dense, widened(element)), request.semiring, is_left=is_sparse(a))
+        return tensor_products().multiply(matrix, library.cast(dense, element), is_left=is_sparse(a))
+    dense = library.cast(dense, widened(element))
+    return tensor_products().reduce(matrix, dense, request.semiring, is_left=is_sparse(a))
 
 
 def evaluate(request: Request, result_type: Type, library: Library, gpu: Gpu) -> Array:

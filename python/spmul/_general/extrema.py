@@ -1,6 +1,5 @@
 """The operator for a minimum or a maximum with a dense tensor. Its derivative is that of the first term that wins."""
 
-import math
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,8 +9,7 @@ from torch import Tensor
 from spmul._core.arrays.torch_library import LIBRARY, TYPES
 from spmul._core.operators import define, define_product
 from spmul._general.batches import SEMIRINGS, NativeOptions, multiply_batches
-from spmul._general.matrix import SparseMatrix
-from spmul._general.operators import TAG, general_coordinates, key_of, native, values_of
+from spmul._general.operators import TAG, general_coordinates, native
 
 _TERMS_AT_ONCE = 1 << 24
 _ARGUMENTS = "Tensor dense, Tensor values, Tensor key, int base, SymInt rows, int semiring"
@@ -97,12 +95,3 @@ class _Winners(_Extremum):
 
 general_extremum = define_product(f"general_extremum({_ARGUMENTS}) -> Tensor", _Extremum, TAG)
 general_winners = define(f"general_winners({_ARGUMENTS}) -> Tensor", _Winners, TAG)
-
-
-def multiply(matrix: SparseMatrix, dense: Tensor, semiring: int, *, is_left: bool) -> Tensor:
-    matrix, axis = (matrix, -2 if dense.ndim > 1 else -1) if is_left else (matrix.T, -1)
-    moved = dense.movedim(axis, 0)
-    flat = moved.reshape(moved.shape[0], math.prod(moved.shape[1:]))
-    values, rows = values_of(matrix).to(dense.dtype), matrix.shape[0]
-    y = general_extremum(flat, values, key_of(matrix), matrix._pattern, rows, semiring)
-    return y.reshape((rows, *moved.shape[1:])).movedim(0, axis)

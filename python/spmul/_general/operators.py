@@ -15,9 +15,8 @@ from spmul._core.arrays import Gpu, move
 from spmul._core.arrays.torch_library import LIBRARY, TYPES, as_tensor
 from spmul._core.operators import define, define_product
 from spmul._general.batches import NativeOptions, multiply_batches
-from spmul._general.entries import ADJOINT, AS_IS, CONJUGATE, TRANSPOSE, native_view
+from spmul._general.entries import ADJOINT, AS_IS, CONJUGATE, TRANSPOSE, Contents, Entries, native_view
 from spmul._general.foreign import LAYOUTS
-from spmul._general.matrix import SparseMatrix
 
 # The key is read on the host, so a replay would miss a change of matrix. A first use waits for the GPU too.
 TAG = torch.Tag.cudagraph_unsafe
@@ -25,10 +24,6 @@ TAG = torch.Tag.cudagraph_unsafe
 
 def native(key: Tensor, base: int, values: Tensor | None, operation: int = AS_IS) -> _native.Sparse:
     return native_view(int(key), base, None if values is None else values.detach().contiguous(), operation)
-
-
-def key_of(matrix: SparseMatrix) -> Tensor:
-    return as_tensor(matrix._entries.key)
 
 
 def _pattern(key: Tensor, base: int) -> _native.Sparse:
@@ -188,13 +183,13 @@ class _Sddmm(NamedTuple):
         return None
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     values: Tensor
     key: Tensor
     base: int
     operation: int
 
-    def view(self, operation: int) -> "_Factor":
+    def view(self, operation: int) -> "Factor":
         return self._replace(operation=self.operation ^ operation)
 
 
@@ -227,13 +222,13 @@ class _SparseSddmm(NamedTuple):
         return self._fields
 
     def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
-        def at(target: _Factor, left: _Factor, right: _Factor) -> Tensor:
+        def at(target: Factor, left: Factor, right: Factor) -> Tensor:
             """left @ right is the gradient of a view, so its operation is undone."""
             left, right = (right, left) if target.operation & TRANSPOSE else (left, right)
             factors = *left.view(target.operation), *right.view(target.operation)
             return general_sparse_sddmm(*factors, target.key, target.base, target.values.shape[0])
 
-        a, b, dc = _Factor(*self[:4]), _Factor(*self[4:8]), _Factor(dy, self.key, self.base, AS_IS)
+        a, b, dc = Factor(*self[:4]), Factor(*self[4:8]), Factor(dy, self.key, self.base, AS_IS)
         products = {"a": (a, dc, b.view(ADJOINT)), "b": (b, a.view(ADJOINT), dc)}
         return {name: at(*product) for name, product in products.items() if name in wanted}
 
@@ -269,36 +264,17 @@ general_sparse_sddmm = define_product(
 )
 
 
-def values_of(matrix: SparseMatrix) -> Tensor:
-    _, values, base, _ = matrix._shared[0]
+def values_of(contents: Contents, operation: int) -> Tensor:
+    """In the order of that view."""
+    entries, values, base, _ = contents
+    key = as_tensor(entries.key)
     if values is None:
-        return general_values(key_of(matrix), matrix._operation, matrix.nnz, LIBRARY.dtype(matrix._type), matrix._gpu)
+        return general_values(key, operation, entries.count, LIBRARY.dtype(entries.type), entries.gpu)
     values = as_tensor(values)
-    values = values.conj() if matrix._operation & CONJUGATE else values
-    return general_transpose(values, key_of(matrix), base) if matrix._operation & TRANSPOSE else values.clone()
+    values = values.conj() if operation & CONJUGATE else values
+    return general_transpose(values, key, base) if operation & TRANSPOSE else values.clone()
 
 
-def coordinates_of(matrix: SparseMatrix) -> tuple[Tensor, Tensor]:
-    both = general_coordinates(key_of(matrix), matrix._pattern, matrix.nnz, matrix._gpu)
+def coordinates_of(entries: Entries, operation: int) -> tuple[Tensor, Tensor]:
+    both = general_coordinates(as_tensor(entries.key), operation, entries.count, entries.gpu)
     return both[0], both[1]
-
-
-def multiply(matrix: SparseMatrix, dense: Tensor, *, is_left: bool) -> Tensor:
-    _, values, base, is_stored = matrix._shared[0]
-    is_constant = is_stored and not (matrix.requires_grad and torch.is_grad_enabled())
-    given = None if is_constant else as_tensor(values).to(dense.dtype)
-    return general_matmul(dense, given, key_of(matrix), base, matrix._operation, *matrix.shape, matrix.nnz, is_left)
-
-
-def sample(pattern: SparseMatrix, a: Tensor | SparseMatrix, b: Tensor | SparseMatrix, dtype: torch.dtype) -> Tensor:
-    """The values of `sddmm`."""
-
-    def factor(matrix: SparseMatrix) -> _Factor:
-        if matrix._lent is None:
-            return _Factor(values_of(matrix).to(dtype), key_of(matrix), matrix._pattern, AS_IS)
-        return _Factor(as_tensor(matrix._lent).to(dtype), key_of(matrix), matrix._shared[0].base, matrix._operation)
-
-    place = key_of(pattern), pattern._pattern, pattern.nnz
-    if isinstance(a, SparseMatrix) and isinstance(b, SparseMatrix):
-        return general_sparse_sddmm(*factor(a), *factor(b), *place)
-    return general_sddmm(a.to(dtype), b.to(dtype).T, *place)

@@ -10,9 +10,10 @@ from spmul._core.tracing import is_observed, is_tensor, needs_gradient
 from spmul._general import composed, foreign
 from spmul._general.batches import SEMIRINGS
 from spmul._general.foreign import is_foreign
-from spmul._general.matrix import SparseMatrix, is_followed
+from spmul._general.matrix import SparseMatrix
 from spmul._general.promotion import at_least_as_wide, general_type, promote, require_same_kind_cast, widened
 from spmul._general.request import Request, as_operand, element_type, is_sparse, result_shape
+from spmul._general.stored import is_followed
 
 
 def _multiply_foreign(a: Any, b: Any) -> Array | None:

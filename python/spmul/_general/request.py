@@ -9,7 +9,7 @@ from spmul._core.arrays import Array, Library, Type, find_library, library_of
 from spmul._core.errors import ArgumentError, DTypeError, choose
 from spmul._general.batches import SEMIRINGS, NativeOptions
 from spmul._general.foreign import is_foreign
-from spmul._general.matrix import SparseMatrix, is_tracked
+from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import (
     Kind,
     at_least_as_wide,
@@ -19,7 +19,7 @@ from spmul._general.promotion import (
     promote,
     promote_with_number,
 )
-from spmul._general.sources import as_sparse
+from spmul._general.stored import is_tracked
 
 
 def is_sparse(operand: object) -> bool:

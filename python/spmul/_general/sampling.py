@@ -6,9 +6,11 @@ from spmul import _native
 from spmul._core.arrays import library_of
 from spmul._core.errors import ArgumentError, DTypeError, GradientError
 from spmul._core.tracing import is_tensor
-from spmul._general.matrix import SparseMatrix, is_tracked, torch_operators
+from spmul._general.composed import tensor_products
+from spmul._general.matrix import SparseMatrix
 from spmul._general.promotion import promote
 from spmul._general.request import as_operand, element_type, is_sparse, native
+from spmul._general.stored import is_tracked
 
 
 def sddmm(pattern: Any, a: Any, b: Any) -> SparseMatrix:
@@ -33,7 +35,7 @@ def sddmm(pattern: Any, a: Any, b: Any) -> SparseMatrix:
     if is_tracked(a) or is_tracked(b):
         if not is_sparse(a) and not (is_tensor(a) and is_tensor(b)):
             raise GradientError("PyTorch is differentiating or tracing one of a and b, so both must be tensors")
-        values = torch_operators().sample(pattern, a, b, library.dtype(element))
+        values = tensor_products().sample(pattern, a, b, library.dtype(element))
     else:
         values = library.empty((pattern.nnz,), element, pattern._gpu if library.name != "numpy" else None)
         if library.name == "torch" and not is_sparse(a):  # The extension would promote as NumPy does.

@@ -9,9 +9,8 @@ import typer
 
 from spmul._core.arrays import Type, library_named, move, type_of
 from spmul._core.errors import ArgumentError
-from spmul._general.matrix import SparseMatrix
+from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import promote, widened
-from spmul._general.sources import as_sparse
 from spmul._io.matrices import check_name, read_matrix, write_matrix
 from spmul._matmul import matmul
 from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device, require_writable

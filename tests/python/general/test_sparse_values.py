@@ -115,7 +115,7 @@ class Graph(torch.nn.Module):
         self.register_buffer("learnt", a.with_values(self.weights).T)
 
     def forward(self, x):
-        return self.learnt @ (self.fixed @ x)
+        return torch.mm(self.learnt, self.fixed @ x[:, None])[:, 0]
 
 
 def test_a_buffer_follows_its_module(device):

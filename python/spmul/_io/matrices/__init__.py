@@ -10,9 +10,8 @@ from spmul._core.arrays import find_library, type_of
 from spmul._core.errors import ArgumentError, DTypeError, FormatError
 from spmul._core.extras import require
 from spmul._general.foreign import is_foreign
-from spmul._general.matrix import SparseMatrix
+from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import widened
-from spmul._general.sources import as_sparse
 from spmul._io.atomic import check_writable
 from spmul._io.paths import accessing
 

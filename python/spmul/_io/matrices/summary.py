@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from spmul._general.sources import as_sparse
+from spmul._general.matrix import as_sparse
 
 _SHADES = " .:+*#@"
 
