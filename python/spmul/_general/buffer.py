@@ -51,12 +51,10 @@ class ModuleBuffer(StoredMatrix):
             _spare_matrices(decorators)
         return id(self)
 
-    def to(
-        self, device: Any = None, dtype: Any = None, non_blocking: bool = False, *, framework: str | None = None
-    ) -> Self:
+    def to(self, device: Any, dtype: Any = None, non_blocking: bool = False, *, framework: str | None = None) -> Self:
         """The matrix on `device`, in `dtype`, and belonging to `framework` ("numpy", "torch" or "cupy").
 
-        Each is the present one by default, but a GPU or a type in PyTorch's spelling takes NumPy's matrix to PyTorch.
+        None keeps the present one, but a GPU or a type in PyTorch's spelling takes NumPy's matrix to PyTorch.
         As for a tensor, the type may come first. The call always waits.
         """
         matrix = self
@@ -78,16 +76,16 @@ class ModuleBuffer(StoredMatrix):
         return self.to("cuda" if device is None else device, framework="torch")
 
     def half(self) -> Self:
-        return self.to(dtype="float16", framework="torch")
+        return self.to(None, "float16", framework="torch")
 
     def bfloat16(self) -> Self:
-        return self.to(dtype="bfloat16", framework="torch")
+        return self.to(None, "bfloat16", framework="torch")
 
     def float(self) -> Self:
-        return self.to(dtype="float32", framework="torch")
+        return self.to(None, "float32", framework="torch")
 
     def double(self) -> Self:
-        return self.to(dtype="float64", framework="torch")
+        return self.to(None, "float64", framework="torch")
 
     def is_floating_point(self) -> bool:
         return kind_of(self._type) == Kind.real
@@ -108,7 +106,7 @@ class ModuleBuffer(StoredMatrix):
         source = convert(type(self), source)
         if source.shape != self.shape:
             raise ArgumentError(f"source is {list(source.shape)}; expected {list(self.shape)}")
-        source = source.detach()._moved(self._library, self._gpu).to(dtype=self.dtype)
+        source = source.detach()._moved(self._library, self._gpu).to(None, self.dtype)
         if not is_followed(followed := self._lent):
             self._replace(source)
             return self

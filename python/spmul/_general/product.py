@@ -75,8 +75,8 @@ def result_type(request: Request, out_dtype: Any, out: Any) -> Type:
 def _tracked_sparse_result(request: Request, element: Type) -> SparseMatrix:
     result = composed.tracked_sparse_product(request, widened(at_least_as_wide(request.type, element)))
     result = result if request.alpha == 1 else result * request.alpha
-    result = result if request.c is None else result + request.c.to(dtype=result.dtype) * request.beta
-    return result.to(dtype=element.name)
+    result = result if request.c is None else result + request.c.to(None, result.dtype) * request.beta
+    return result.to(None, element.name)
 
 
 def _sparse_result(request: Request, element: Type, out: SparseMatrix | None) -> SparseMatrix:
