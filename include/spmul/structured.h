@@ -136,7 +136,7 @@ typedef struct spmul_multiply_options {
   spmul_kernel kernel;         /* automatic means the variable SPMUL_KERNEL if that is set, else the cost model */
   const spmul_plan* plan;      /* one that does not suit the release, the card or the call is ignored, with a warning */
   const spmul_dense* residual; /* may be D */
-  const spmul_dense* ends;     /* for the calls that ask about spmul_grouped_linear */
+  const spmul_dense* ends;     /* makes any call grouped, as spmul_grouped_linear does with its own */
   void* workspace;             /* optional; see spmul_workspace_bytes */
   size_t workspace_bytes;
   int32_t gated;

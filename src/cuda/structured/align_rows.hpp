@@ -5,7 +5,7 @@
 
 namespace spmul::cuda {
 
-/// The form that x has in a workspace at `data`. Its rows are whole lines of cache, and what repeats in x is held once.
+/// The form that x has in a workspace at `data`. Its rows are whole lines of cache, and a repeated batch is held once.
 inline View aligned_form(const View& x, void* data) {
   const std::int64_t pitch = round_up(x.cols, 128 / size_of(x.type)), batches = x.batch_stride != 0 ? x.batches : 1;
   return {data, x.type, batches, x.rows, x.cols, batches > 1 ? x.rows * pitch : 0, pitch, 1};

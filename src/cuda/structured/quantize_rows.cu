@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/structured/dispatch/hardware.hpp"
 #include "cuda/structured/weights/operations.hpp"
 
 namespace spmul::cuda {
@@ -89,6 +90,8 @@ void launch_quantize_rows(Queue queue, const RowQuantization& call) {
   const View& x = call.x;
   const Card& gpu_card = card(queue.device.index);
   // Between two products, a kernel that started only after the first had drained would keep the second waiting too.
+  // Only code that was compiled for Hopper or later waits for the kernel before it.
+  const bool can_overlap = gpu_card.compute_capability >= 90 && hardware_of(queue.device.index).has_clusters();
   cudaLaunchAttribute overlapped{};
   overlapped.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlapped.val.programmaticStreamSerializationAllowed = 1;
@@ -102,7 +105,7 @@ void launch_quantize_rows(Queue queue, const RowQuantization& call) {
                                     .dynamicSmemBytes = 0,
                                     .stream = stream_of(queue),
                                     .attrs = &overlapped,
-                                    .numAttrs = gpu_card.compute_capability >= 90 ? 1U : 0U};
+                                    .numAttrs = can_overlap ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, quantize_rows_kernel<Wide, Narrow>, call, vectors),
           "launching the kernel that quantizes rows");
   });
