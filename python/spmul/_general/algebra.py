@@ -107,6 +107,20 @@ def _intersection(a: Matrix, b: Matrix) -> Matrix:
     return pattern._with(library.cast(a.values[in_a], element) * library.cast(b.values[in_b], element))
 
 
+def _at_entries(
+    function: Callable[[Array, Array], Array], m: Matrix, dense: Array, library: Library, element: Type
+) -> Matrix:
+    """function(value, element of `dense`) for each entry. The other elements take no part, even in a gradient."""
+    if m._gpu is not None:
+        m = m._moved(library, m._gpu)
+    rows, columns = (move(indices, library, m._gpu) for indices in m._coordinates())
+    dense = library.cast(move(dense, library, m._gpu), element)
+    dense = dense.reshape((1,) * (2 - dense.ndim) + tuple(dense.shape))
+    # A broadcast axis is not indexed, so the gradient of a row or a column is never the size of the matrix.
+    dense = dense[0 if dense.shape[0] == 1 else rows, 0 if dense.shape[1] == 1 else columns]
+    return m._with(function(library.cast(move(m.values, library, m._gpu), element), dense))
+
+
 def multiply(m: Matrix, other: Any) -> Matrix:
     if _is_sparse(other):
         return _intersection(*_beside(m, other))
@@ -116,22 +130,15 @@ def multiply(m: Matrix, other: Any) -> Matrix:
         if _stays_in_arrays(m):
             return _mapped(m, lambda values: m._library.cast(m._library.cast(values, element) * factor, element))
         return _scaled_copy(m, factor, element)
-    library, element = _with_dense(m, other)
-    if m._gpu is not None:
-        m = m._moved(library, m._gpu)
-    rows, columns = (move(indices, library, m._gpu) for indices in m._coordinates())
-    factors = library.cast(move(other, library, m._gpu), element)
-    factors = factors.reshape((1,) * (2 - factors.ndim) + tuple(factors.shape))
-    # A broadcast axis is not indexed, so the gradient of a row or a column is never the size of the matrix.
-    factors = factors[0 if factors.shape[0] == 1 else rows, 0 if factors.shape[1] == 1 else columns]
-    return m._with(library.cast(move(m.values, library, m._gpu), element) * factors)
+    return _at_entries(operator.mul, m, other, *_with_dense(m, other))
 
 
 def divide(m: Matrix, other: Any) -> Matrix:
     if _is_sparse(other):
         raise left_to_scipy("division by a sparse array")
     if find_library(other) is not None:
-        return multiply(m, 1 / other)
+        library, element = _with_dense(m, other)
+        return _at_entries(operator.truediv, m, other, library, promote_with_number(element, 1.0, library))
     divisor = number_of(other, "the divisor")
     element = promote_with_number(m._type, divisor * 1.0, m._library)
     return _mapped(m, lambda values: m._library.cast(m._library.cast(values, element) / divisor, element))
@@ -189,7 +196,10 @@ def total(m: StoredMatrix, axis: int | None) -> Array:
         raise ArgumentError(f"axis is {axis}; expected None, or {-m.ndim} to {m.ndim - 1}")
     library, element = m._library, m._type
     if axis is None or m.ndim == 1:
-        return (m if m._is_by_rows else m.T).values.sum()
+        values = (m if m._is_by_rows else m.T).values
+        if element is Type.bfloat16 and not is_tensor(values):  # NumPy would round after each term.
+            return library.cast(values, Type.float32).sum().astype(values.dtype)
+        return values.sum()
     if kind_of(element) < Kind.real:
         element = Type.uint64 if element.name.startswith("u") and library.name != "torch" else Type.int64
     ones = library.empty((m.shape[axis],), element, m._gpu)

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import spmul
-from sparse_support import LAYOUTS, assert_equal, on, random_dense
+from sparse_support import BF16, LAYOUTS, assert_equal, on, random_dense
 
 FORMULAS = {
     "sum": lambda a, b, x: a + b,
@@ -35,6 +35,17 @@ def test_formulas_agree_with_scipy(device, formula, layout, dtype):
     expected = expected.toarray() if sp.issparse(expected) else expected
     # PyTorch's integers times a float are float32.
     assert_equal(found, expected.astype("f4") if (device, dtype, formula) == ("cuda", "i1", "multiples") else expected)
+
+
+def test_division_by_an_array_takes_no_inverse(device):
+    dense, tiny = np.float16([[2**-10, 0], [0, 3 * 2**-12]]), np.float16([2**-20, 2**-21])
+    assert_equal(spmul.as_sparse(on(device, dense)) / on(device, tiny), dense / tiny)
+
+
+def test_a_total_of_bfloat16_is_rounded_once(device):
+    total = spmul.as_sparse(on(device, np.ones((32, 32), BF16))).sum()
+    assert float(total) == 1024
+    assert total.dtype == on(device, np.ones(1, BF16)).dtype
 
 
 @pytest.mark.parametrize("call", [lambda a: a[0], lambda a: a**2, lambda a: a.tolil(), lambda a: a / a, abs])

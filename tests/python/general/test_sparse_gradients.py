@@ -156,6 +156,13 @@ def test_gradients_reach_a_tensors_own_entries(draw, rows):
         torch.testing.assert_close(gradient(spmul.as_sparse(source)), gradient(dense))
 
 
+def test_a_divisor_of_zero_beside_an_empty_row_gets_no_nan(device):
+    a = spmul.as_sparse(torch.tensor([[2.0, 4], [0, 0]], device=device))
+    degrees = a.sum(1).requires_grad_()
+    (a / degrees[:, None]).sum().backward()
+    assert degrees.grad.tolist() == pytest.approx([-1 / 6, 0])
+
+
 def test_a_copy_of_learning_values_is_not_trained_in_silence(draw):
     a, x = spmul.as_sparse((draw(2).requires_grad_(), [0, 1], [0, 2])), draw(2)
     (a @ x).sum().backward()
