@@ -13,7 +13,7 @@ from spmul._general.entries import Contents
 from spmul._general.foreign import Parts, is_foreign
 from spmul._general.promotion import Kind, general_type, kind_of, number_of, promote, promote_with_number
 from spmul._general.sources import convert
-from spmul._general.stored import Matrix, StoredMatrix, placed
+from spmul._general.stored import Matrix, StoredMatrix, gathered, placed
 
 
 def left_to_scipy(what: str) -> DTypeError:
@@ -117,7 +117,10 @@ def _at_entries(
     dense = library.cast(move(dense, library, m._gpu), element)
     dense = dense.reshape((1,) * (2 - dense.ndim) + tuple(dense.shape))
     # A broadcast axis is not indexed, so the gradient of a row or a column is never the size of the matrix.
-    dense = dense[0 if dense.shape[0] == 1 else rows, 0 if dense.shape[1] == 1 else columns]
+    if dense.shape[0] == 1:
+        dense = dense[0, 0] if dense.shape[1] == 1 else gathered(dense[0], columns)
+    else:
+        dense = gathered(dense[:, 0], rows) if dense.shape[1] == 1 else dense[rows, columns]
     return m._with(function(library.cast(move(m.values, library, m._gpu), element), dense))
 
 

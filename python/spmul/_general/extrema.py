@@ -1,5 +1,6 @@
 """The operator for a minimum or a maximum with a dense tensor. Its derivative is that of the first term that wins."""
 
+import math
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,13 +11,21 @@ from spmul._core.arrays.torch_library import LIBRARY, TYPES
 from spmul._core.operators import define, define_product
 from spmul._general.batches import SEMIRINGS, NativeOptions, multiply_batches
 from spmul._general.operators import TAG, general_coordinates, native
+from spmul._general.stored import gathered
 
 _TERMS_AT_ONCE = 1 << 24
 _ARGUMENTS = "Tensor dense, Tensor values, Tensor key, int base, SymInt rows, int semiring"
 
 
 def _padded(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor, tensor.new_zeros((1, *tensor.shape[1:]))])
+    """Flat, with one more row of zeros."""
+    return torch.cat([tensor, tensor.new_zeros((1, *tensor.shape[1:]))]).reshape(-1)
+
+
+def _added(size: int, positions: Tensor, terms: Tensor) -> Tensor:
+    """The gradient of `gathered`, by the function that takes no atomics on this device."""
+    zeros = terms.new_zeros(size)
+    return zeros.index_add(0, positions, terms) if terms.is_cpu else zeros.index_put((positions,), terms, True)
 
 
 class _Extremum(NamedTuple):
@@ -44,29 +53,31 @@ class _Extremum(NamedTuple):
     def saved(self, wanted: Container[str]) -> Container[str]:
         return self._fields
 
-    def _winners(self) -> dict[str, tuple[Tensor, ...]]:
-        """For each element of the result, the indices of its term's factors. An empty sum's point at the padding."""
+    def _winners(self) -> dict[str, Tensor]:
+        """For each element of the flat result, where its term's factors lie. An empty sum's point at the padding."""
         entry, column = general_winners(self.dense.detach(), self.values.detach(), *self[2:])
-        across = torch.arange(self.dense.shape[1], device=entry.device).expand_as(column)
-        return {"values": (entry,), "dense": (column, across)}
+        width = self.dense.shape[1]
+        element = column * width + torch.arange(width, device=entry.device)
+        return {"values": entry.reshape(-1), "dense": element.reshape(-1)}
 
-    def _times_slope(self, change: Tensor, name: str, winners: Mapping[str, tuple[Tensor, ...]]) -> Tensor:
+    def _times_slope(self, change: Tensor, name: str, winners: Mapping[str, Tensor]) -> Tensor:
         other = "dense" if name == "values" else "values"
-        return change * _padded(getattr(self, other))[winners[other]] if self.multiplies else change
+        return change * gathered(_padded(getattr(self, other)), winners[other]) if self.multiplies else change
 
     def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
         winners, found = self._winners(), {}
-        for name, index in winners.items():
+        for name, positions in winners.items():
             if name in wanted:
                 rows, *rest = getattr(self, name).shape
-                terms = self._times_slope(dy, name, winners)
-                found[name] = terms.new_zeros((rows + 1, *rest)).index_put(index, terms, accumulate=True)[:rows]
+                terms = self._times_slope(dy.reshape(-1), name, winners)
+                found[name] = _added((rows + 1) * math.prod(rest), positions, terms).reshape(rows + 1, *rest)[:rows]
         return found
 
     def tangents(self, given: Mapping[str, Tensor]) -> Iterator[Tensor]:
         winners = self._winners()
         for name, tangent in given.items():
-            yield self._times_slope(_padded(tangent)[winners[name]], name, winners)
+            change = self._times_slope(gathered(_padded(tangent), winners[name]), name, winners)
+            yield change.reshape(self.rows, self.dense.shape[1])
 
     def stacked(self) -> None:
         return None

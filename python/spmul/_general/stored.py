@@ -41,6 +41,14 @@ def placed(shape: tuple[int, ...], index: tuple[Array, ...], values: Array) -> A
     return dense
 
 
+def gathered(vector: Array, positions: Array) -> Array:
+    """`vector[positions]`, with a gradient whose bits repeat.
+
+    PyTorch adds by atomics for the gradient of an index on the CPU, and for that of `index_select` on a GPU.
+    """
+    return vector.index_select(0, positions) if is_tensor(vector) and vector.is_cpu else vector[positions]
+
+
 def is_tracked(operand: Any) -> bool:
     """Whether PyTorch differentiates or traces it, and so must see each step that reads it."""
     operand = operand._lent if isinstance(operand, StoredMatrix) else operand

@@ -163,6 +163,20 @@ def test_a_divisor_of_zero_beside_an_empty_row_gets_no_nan(device):
     assert degrees.grad.tolist() == pytest.approx([-1 / 6, 0])
 
 
+@pytest.mark.parametrize("use", ["broadcast", "maximum"])
+def test_the_bits_of_a_gradient_do_not_depend_on_threads(draw, use):
+    a, x, dy = spmul.as_sparse(draw(50_000, 4)), draw(4, 4).requires_grad_(), draw(50_000, 4)
+    y = (a * x[0]).to_dense() if use == "broadcast" else spmul.matmul(a, x, semiring="max_plus")
+    before, found = torch.get_num_threads(), []
+    try:
+        for threads in (1, 4, 4, 4):
+            torch.set_num_threads(threads)
+            found += torch.autograd.grad(y, x, dy, retain_graph=True)
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(each, found[0]) for each in found)
+
+
 def test_a_copy_of_learning_values_is_not_trained_in_silence(draw):
     a, x = spmul.as_sparse((draw(2).requires_grad_(), [0, 1], [0, 2])), draw(2)
     (a @ x).sum().backward()
