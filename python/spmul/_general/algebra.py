@@ -37,7 +37,7 @@ def pattern_of(m: Matrix) -> Matrix:
 
 def _stays_in_arrays(m: StoredMatrix) -> bool:
     """Whether the array library should work on its values. That never waits, but some lack arithmetic on integers."""
-    return m._uses_operators or (m._lent is not None and kind_of(m._type) >= Kind.real)
+    return m._uses_operators or (not m._shared[0].is_stored and kind_of(m._type) >= Kind.real)
 
 
 def _mapped(m: Matrix, function: Callable[[Array], Array]) -> Matrix:

@@ -98,7 +98,7 @@ class ModuleBuffer(StoredMatrix):
         matrix = self._moved(library_named("torch"), self._gpu)
         contents = matrix._shared[0]
         if contents.values is not None:
-            contents = contents._replace(values=contents.values.detach().clone())
+            contents = contents._replace(values=None if contents.is_stored else contents.values.detach().clone())
         return matrix._view([contents], matrix._operation, matrix._layout, matrix._ndim)
 
     def copy_(self, source: Any) -> Self:
@@ -107,7 +107,8 @@ class ModuleBuffer(StoredMatrix):
         if source.shape != self.shape:
             raise ArgumentError(f"source is {list(source.shape)}; expected {list(self.shape)}")
         source = source.detach()._moved(self._library, self._gpu).to(None, self.dtype)
-        if not is_followed(followed := self._lent):
+        # Values that were computed have no optimizer, and copies of the matrix share them.
+        if not (is_followed(followed := self._lent) and followed.is_leaf):  # type: ignore[union-attr]
             self._replace(source)
             return self
         if source.nnz != self.nnz:

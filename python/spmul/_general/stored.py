@@ -292,9 +292,9 @@ class StoredMatrix(SparseOperand):
         if library is self._library and gpu == self._gpu:
             return self
         if library.name == "torch" and is_followed(self._lent):  # A module moves a Parameter in place, so it stays.
-            entries, values, base, _ = self._shared[0]
+            entries, values, base, is_stored = self._shared[0]
             pattern = self._view([Contents(entries)], base, self._layout)._moved(library, gpu)
-            moved = pattern._with(move(values, library, gpu))
+            moved = pattern._with(move(values, library, gpu), is_stored=is_stored)
             return self._view(moved._shared, self._operation, self._layout, self._ndim)
         parts = self._stored_parts(library, gpu)
         return library.constant(lambda: self._from_parts(parts, self._layout, self._ndim))

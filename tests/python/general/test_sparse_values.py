@@ -139,6 +139,35 @@ def test_a_buffer_follows_its_module(device):
     assert not to_numpy(other(x).detach()).any()
 
 
+def holding(matrix):
+    module = torch.nn.Module()
+    module.register_buffer("matrix", matrix)
+    return module
+
+
+@pytest.mark.parametrize("loaded", [2 * DENSE, DENSE + 1], ids=["same pattern", "more entries"])
+def test_loading_into_a_copy_leaves_a_matrix_from_a_weight_alone(device, loaded):
+    weight = torch.nn.Parameter(torch.tensor(DENSE, device=device))
+    module = holding(spmul.as_sparse(weight))
+    twin = copy.deepcopy(module)
+    twin.load_state_dict(holding(sparse_on(device, loaded)).state_dict())
+    assert_equal(twin.matrix.to_dense().detach(), loaded)
+    assert_equal(module.matrix.to_dense().detach(), DENSE)
+
+
+def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(device):
+    """A matrix that reads its values from an array keeps none, and so would reorder or pack them for each product."""
+    a = spmul.as_sparse(torch.nn.Parameter(torch.tensor(DENSE)))
+    with torch.no_grad():
+        loaded = holding(sparse_on(device, DENSE))
+        loaded.load_state_dict(holding(a).state_dict())
+        for matrix in (a.to(device), a.to(device).half(), loaded.matrix):
+            matrix @ torch.ones(4, dtype=matrix.dtype, device=device)
+            before = matrix.nbytes
+            matrix @ torch.ones(4, dtype=torch.float64, device=device)
+            assert matrix.nbytes > before
+
+
 @pytest.mark.gpu
 def test_a_training_step_never_waits_and_so_can_be_captured():
     a, x = sparse_on("cuda", DENSE), torch.ones(4, 8, device="cuda")
