@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from spmul._core.arrays import Array, Library, Type, device_name, find_library, library_of, move
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError
 from spmul._core.modules import imported
@@ -114,6 +116,8 @@ def _at_entries(
     if m._gpu is not None:
         m = m._moved(library, m._gpu)
     rows, columns = (move(indices, library, m._gpu) for indices in m._coordinates())
+    if isinstance(dense, np.ndarray):  # A numpy.matrix, such as the sums of a SciPy matrix, never loses an axis.
+        dense = np.asarray(library_of(dense).readable(dense))
     dense = library.cast(move(dense, library, m._gpu), element)
     dense = dense.reshape((1,) * (2 - dense.ndim) + tuple(dense.shape))
     # A broadcast axis is not indexed, so the gradient of a row or a column is never the size of the matrix.

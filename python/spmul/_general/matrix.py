@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import functools
+import numbers
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from spmul._core.arrays import Array, device_name, library_named
-from spmul._core.errors import ArgumentError
+from spmul._core.arrays import Array, device_name, find_library, library_named
+from spmul._core.errors import ArgumentError, DTypeError
 from spmul._core.extras import require
 from spmul._core.modules import imported
-from spmul._core.tracing import is_observed
+from spmul._core.tracing import is_observed, is_tensor
 from spmul._general import algebra, foreign, sources
 from spmul._general.buffer import ModuleBuffer
 from spmul._general.entries import AS_IS
@@ -49,6 +50,8 @@ class SparseMatrix(ModuleBuffer):
         return algebra.multiply(self, other)
 
     def __rmul__(self, other: Any) -> SparseMatrix:
+        if foreign.is_foreign(other) and not is_tensor(other):
+            raise DTypeError(f"* after a {type(other).__name__} may mean a matrix product; use @ or multiply()")
         return algebra.multiply(self, other)
 
     def __truediv__(self, other: Any) -> SparseMatrix:
@@ -71,6 +74,23 @@ class SparseMatrix(ModuleBuffer):
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise algebra.left_to_scipy("indexing")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise algebra.left_to_scipy("indexing")
+
+    def __lt__(self, other: Any) -> NoReturn:
+        raise algebra.left_to_scipy("comparisons")
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+    def __eq__(self, other: object) -> bool:
+        """A plain False would pass for the comparison of the elements that SciPy makes."""
+        is_array = isinstance(other, SparseMatrix) or foreign.is_foreign(other) or find_library(other) is not None
+        if other is not self and (is_array or isinstance(other, numbers.Number)):
+            raise algebra.left_to_scipy("comparisons")
+        return other is self
+
+    __hash__ = ModuleBuffer.__hash__
 
     def __pow__(self, exponent: Any) -> NoReturn:
         raise algebra.left_to_scipy("powers")

@@ -230,7 +230,9 @@ class StoredMatrix(SparseOperand):
         if foreign.is_foreign(values) or tuple(values.shape) != (self.nnz,):
             raise ArgumentError(f"values is {list(values.shape)}; expected a dense [{self.nnz}], one for each entry")
         self._require_beside(values, "values")
-        return self._with(values if is_followed(values) else library.copy(values, self._gpu))
+        if is_followed(values):
+            return self._with(values)
+        return self._with(library.copy(values if is_tensor(values) else library.readable(values, "values"), self._gpu))
 
     def _require_beside(self, array: Array, name: str) -> None:
         """For an array that will hold values. On a GPU, the pattern's own library orders its work."""

@@ -1,6 +1,7 @@
 """The arithmetic around a product, sparse vectors and tuples of arrays, against SciPy."""
 
 import itertools
+import operator
 import pickle
 
 import numpy as np
@@ -48,7 +49,25 @@ def test_a_total_of_bfloat16_is_rounded_once(device):
     assert total.dtype == on(device, np.ones(1, BF16)).dtype
 
 
-@pytest.mark.parametrize("call", [lambda a: a[0], lambda a: a**2, lambda a: a.tolil(), lambda a: a / a, abs])
+def test_the_sums_of_a_scipy_matrix_broadcast():
+    m = sp.csr_matrix([[1.0, 3], [0, 2]])
+    assert_equal(spmul.as_sparse(m) / m.sum(1), np.array([[0.25, 0.75], [0, 1]]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a: a[0],
+        lambda a: operator.setitem(a, (0, 0), 1),
+        lambda a: a**2,
+        lambda a: a.tolil(),
+        lambda a: a / a,
+        lambda a: a == 0,
+        lambda a: a != a.T,
+        lambda a: a > 0,
+        abs,
+    ],
+)
 def test_anything_else_points_to_scipy(call):
     with pytest.raises((TypeError, AttributeError), match=r"to_scipy\(\)"):
         call(spmul.as_sparse(np.eye(2)))
@@ -61,6 +80,9 @@ def test_anything_else_points_to_scipy(call):
         (lambda a: a + sp.eye_array(3), r"the shapes are \[2, 2\] and \[3, 3\]"),
         (lambda a: a * np.ones(3), "broadcasts to"),
         (lambda a: a * "x", "expected a number"),
+        (lambda a: sp.csr_matrix(np.eye(2)) * a, "may mean a matrix product"),
+        (lambda a: a * np.ma.masked_equal([1, 2], 2), "masked array"),
+        (lambda a: a.with_values(np.ma.masked_equal([1, 2], 2)), "masked array"),
         (lambda a: a.sum(2), "axis is 2"),
         (lambda a: a.diagonal(0.5), "expected an integer"),
         (lambda a: spmul.as_sparse(([1], [0], [0, 1]), shape=(1, -1)), "expected sizes from 0"),
