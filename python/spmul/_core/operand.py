@@ -37,6 +37,10 @@ class SparseOperand:
     # The names of PyTorch's functions that mean `matmul`.
     _products: ClassVar[tuple[str, ...]] = ("matmul", "__matmul__", "__rmatmul__")
 
+    # For PyTorch's other functions of a tensor and a sparse object, the method that computes each. Python would find
+    # it by itself, but Dynamo does not.
+    _reflections: ClassVar[dict[str, str]] = {}
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         """NumPy would otherwise wrap the object in an array of no axes, and compute with that."""
         if sys._getframe(1).f_code.co_name == "_matmul_dispatch":  # SciPy's `@` needs that to try __rmatmul__.
@@ -53,6 +57,10 @@ class SparseOperand:
     def __torch_function__(cls: Any, /, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Without this, `tensor @ sparse` reaches __rmatmul__ through a C++ exception, which takes 15 us."""
         name = getattr(function, "__name__", "")
-        if kwargs or name not in cls._products or len(args) != 2:
+        if kwargs or len(args) != 2:
             return NotImplemented
-        return SparseOperand._matmul(*(args[::-1] if name == "__rmatmul__" else args))
+        if name in cls._products:
+            return SparseOperand._matmul(*(args[::-1] if name == "__rmatmul__" else args))
+        if name in cls._reflections and isinstance(args[1], cls):
+            return getattr(args[1], cls._reflections[name])(args[0])
+        return NotImplemented

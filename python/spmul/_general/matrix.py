@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import numbers
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from spmul._core.arrays import Array, device_name, find_library, library_named
 from spmul._core.errors import ArgumentError, DTypeError
@@ -29,6 +29,14 @@ class SparseMatrix(ModuleBuffer):
 
     __module__ = "spmul"  # What pickles record must last.
     __slots__ = ()
+
+    _reflections: ClassVar[dict[str, str]] = {
+        "add": "__radd__",
+        "sub": "__rsub__",
+        "mul": "__rmul__",
+        "__rsub__": "__sub__",
+        "__rdiv__": "__truediv__",
+    }
 
     def astype(self, dtype: Any) -> SparseMatrix:
         """The same pattern, with the values converted as the matrix's library converts them."""

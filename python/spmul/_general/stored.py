@@ -268,7 +268,7 @@ class StoredMatrix(SparseOperand):
 
     def to_dense(self) -> Array:
         """A new contiguous array on the matrix's device."""
-        if self._is_tracked:
+        if self._uses_operators:
             dense = placed(self._matrix_shape, self._coordinates(), self.values)
         else:
             dense = self._library.constant(self._sparse.to_dense)

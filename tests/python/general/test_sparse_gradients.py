@@ -70,12 +70,22 @@ def attention(draw):
     return ours, dense, [draw(3, 2), draw(4, 2)]
 
 
+def operators_with_a_tensor(draw):
+    a = spmul.as_sparse(d := draw(3, 3).relu())
+
+    def formula(m, x):
+        return (m * x + x[0] * m + m / (2 + x * x)) @ x + (m + x) * (x - m) + (m - x) * (x + m)
+
+    return lambda x: formula(a, x), lambda x: formula(d, x), [draw(3, 3)]
+
+
 CASES = [
     vectors_on_either_side,
     a_batch_with_every_option,
     a_matrix_of_integers_from_scipy,
     values_that_learn,
     attention,
+    operators_with_a_tensor,
 ]
 
 
