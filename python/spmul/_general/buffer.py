@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
+from itertools import islice
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from spmul._core.arrays import destination, library_named
-from spmul._core.errors import ArgumentError
+from spmul._core.errors import ArgumentError, GradientError
 from spmul._core.modules import imported
 from spmul._core.operand import SparseOperand
+from spmul._core.tracing import is_observed, is_tensor
 from spmul._general.algebra import converted
 from spmul._general.promotion import Kind, general_type, kind_of
 from spmul._general.sources import convert
@@ -23,6 +26,10 @@ def _is_pytorchs(value: object, class_name: str) -> bool:
     return isinstance(value, getattr(imported("torch"), class_name, ()))
 
 
+def _is_parameter(values: object) -> bool:
+    return is_tensor(values) and isinstance(values, imported("torch").nn.Parameter)
+
+
 @functools.cache
 def _spare_matrices(decorators: Any) -> None:
     mark = decorators.mark_static_address
@@ -32,6 +39,13 @@ def _spare_matrices(decorators: Any) -> None:
             mark(t, *arguments, **options)
 
     decorators.mark_static_address = mark_tensors
+
+
+def _is_module_converting() -> bool:
+    """Whether `Module._apply` called `to`, through a function of its own and perhaps a method such as `half`."""
+    return not is_observed() and any(
+        each.f_code.co_name == "_apply" for each, _ in islice(walk_stack(sys._getframe(2)), 3)
+    )
 
 
 class ModuleBuffer(StoredMatrix):
@@ -67,7 +81,13 @@ class ModuleBuffer(StoredMatrix):
         if device is not None or framework is not None:
             device = matrix.device if device is None else device
             matrix = matrix._moved(*destination(matrix._library, device, framework))
-        return matrix if element is None or element is matrix._type else converted(matrix, element)
+        matrix = matrix if element is None or element is matrix._type else converted(matrix, element)
+        if matrix._lent is not self._lent and _is_parameter(self._lent) and _is_module_converting():
+            raise GradientError(
+                "a module would convert this matrix before its Parameter, which it would then no longer follow; "
+                "register the matrix in the module that has the Parameter, or call with_values in forward"
+            )
+        return matrix
 
     def cpu(self) -> Self:
         return self.to("cpu")

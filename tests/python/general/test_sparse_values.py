@@ -155,6 +155,16 @@ def test_loading_into_a_copy_leaves_a_matrix_from_a_weight_alone(device, loaded)
     assert_equal(module.matrix.to_dense().detach(), DENSE)
 
 
+@pytest.mark.parametrize("convert", [torch.nn.Module.double, lambda module: module.to(torch.float64)])
+def test_a_module_never_parts_a_matrix_from_its_parameter(convert):
+    a, parent = spmul.as_sparse(torch.tensor(DENSE)), torch.nn.Module()
+    parent.weights = torch.nn.Parameter(a.values)
+    parent.child = holding(a.with_values(parent.weights))
+    assert parent.child.matrix.double().requires_grad
+    with pytest.raises(spmul.GradientError, match="no longer follow"):
+        convert(parent)
+
+
 def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(device):
     """A matrix that reads its values from an array keeps none, and so would reorder or pack them for each product."""
     a = spmul.as_sparse(torch.nn.Parameter(torch.tensor(DENSE)))
