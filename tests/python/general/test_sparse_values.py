@@ -165,17 +165,18 @@ def test_a_module_never_parts_a_matrix_from_its_parameter(convert):
         convert(parent)
 
 
-def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(device):
+@pytest.mark.parametrize("step", ["moved", "converted", "loaded"])
+def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(device, step):
     """A matrix that reads its values from an array keeps none, and so would reorder or pack them for each product."""
     a = spmul.as_sparse(torch.nn.Parameter(torch.tensor(DENSE)))
     with torch.no_grad():
-        loaded = holding(sparse_on(device, DENSE))
-        loaded.load_state_dict(holding(a).state_dict())
-        for matrix in (a.to(device), a.to(device).half(), loaded.matrix):
-            matrix @ torch.ones(4, dtype=matrix.dtype, device=device)
-            before = matrix.nbytes
-            matrix @ torch.ones(4, dtype=torch.float64, device=device)
-            assert matrix.nbytes > before
+        module = holding(sparse_on(device, DENSE))
+        module.load_state_dict(holding(a).state_dict())
+        matrix = {"moved": a.to(device), "converted": a.to(device).half(), "loaded": module.matrix}[step]
+        matrix @ torch.ones(4, dtype=torch.float32, device=device)
+        before = matrix.nbytes
+        matrix @ torch.ones(4, dtype=torch.float64, device=device)
+    assert matrix.nbytes > before
 
 
 @pytest.mark.gpu
