@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Matrix = TypeVar("Matrix", bound="StoredMatrix")
 
 _TRANSPOSED_LAYOUTS = {"csr": "csc", "csc": "csr", "coo": "coo"}
+_WITHOUT_INDEX_PUT = (Type.uint16, Type.uint32, Type.uint64)
 
 
 def _operators() -> ModuleType:
@@ -268,7 +269,7 @@ class StoredMatrix(SparseOperand):
 
     def to_dense(self) -> Array:
         """A new contiguous array on the matrix's device."""
-        if self._uses_operators:
+        if self._is_tracked or (self._uses_operators and self._type not in _WITHOUT_INDEX_PUT):
             dense = placed(self._matrix_shape, self._coordinates(), self.values)
         else:
             dense = self._library.constant(self._sparse.to_dense)

@@ -187,6 +187,12 @@ def test_the_bits_of_a_gradient_do_not_depend_on_threads(draw, use):
     assert all(torch.equal(each, found[0]) for each in found)
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16], ids=str)
+def test_a_matrix_of_integers_becomes_dense_in_a_trace(device, dtype):
+    a = spmul.as_sparse(torch.eye(2, device=device).to(dtype))
+    assert make_fx(lambda: a.to_dense())()().tolist() == [[1, 0], [0, 1]]
+
+
 def test_a_copy_of_learning_values_is_not_trained_in_silence(draw):
     a, x = spmul.as_sparse((draw(2).requires_grad_(), [0, 1], [0, 2])), draw(2)
     (a @ x).sum().backward()
