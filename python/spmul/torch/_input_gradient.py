@@ -9,7 +9,6 @@ from torch import Tensor
 
 from spmul import _native
 from spmul._core.tracing import is_legacy_batch
-from spmul._structured.operators import expand
 from spmul._structured.settings import settings
 from spmul.torch import _transposable
 from spmul.torch._packing import as_weight, empty_packed
@@ -32,27 +31,18 @@ def is_final(dy: Tensor) -> bool:
     return not (torch.is_grad_enabled() or is_transformed() or is_legacy_batch(dy))
 
 
-def expect_input_gradient(packed: Tensor, rows: int, cols: int, dtype: torch.dtype, bits: int) -> None:
-    """Is called in an eager forward pass, without which `input_gradient` expands the weight."""
-    if dtype in _SETTINGS and not bits and _transposable.can_ask(packed) and not _transposable.was_refused(packed):
-        _transposable.record(packed, _native.transpose(as_weight(packed, (rows, cols), dtype), None))
+def ask_about_transpose(packed: Tensor, rows: int, cols: int, dtype: torch.dtype) -> bool:
+    """For a forward pass. Only if this is true may its backward pass call `sparse_input_gradient`."""
+    if dtype not in _SETTINGS or not _transposable.can_ask(packed) or _transposable.was_refused(packed):
+        return False
+    _transposable.record(packed, _native.transpose(as_weight(packed, (rows, cols), dtype), None))
+    return True
 
 
-def input_gradient(
-    dy: Tensor,
-    packed: Tensor,
-    rows: int,
-    cols: int,
-    dtype: torch.dtype,
-    scale: Tensor | None,
-    bits: int,
-    group_size: int,
-) -> Tensor:
-    """dy @ weight, in the type of `dy`. `scale` has a factor for each row of the weight."""
-    is_plain = scale is None and not bits and dy.dtype == dtype
-    if is_plain and not needs_operator(dy) and is_final(dy) and _transposable.is_transposable(packed):
-        transposed = empty_packed(dy, (cols, rows), dtype)
-        _native.transpose(as_weight(packed, (rows, cols), dtype), as_weight(transposed, (cols, rows), dtype))
-        return times_transposed(dy, transposed, rows, cols)
-    weight = expand(packed, rows, cols, dtype, bits, group_size)
-    return dy @ (weight if scale is None else weight.float() * scale.reshape(-1, 1)).to(dy.dtype)
+def sparse_input_gradient(dy: Tensor, packed: Tensor, rows: int, cols: int) -> Tensor | None:
+    """dy @ weight, for a weight of dy's type, if a sparse product can give it."""
+    if needs_operator(dy) or not is_final(dy) or not _transposable.is_transposable(packed):
+        return None
+    transposed = empty_packed(dy, (cols, rows), dy.dtype)
+    _native.transpose(as_weight(packed, (rows, cols), dy.dtype), as_weight(transposed, (cols, rows), dy.dtype))
+    return times_transposed(dy, transposed, rows, cols)

@@ -20,7 +20,7 @@ from spmul._core.operators import define, define_product, run_with_derivatives
 from spmul._structured.epilogue import result_width
 from spmul._structured.operators import expand
 from spmul._structured.settings import settings
-from spmul.torch._input_gradient import expect_input_gradient, input_gradient
+from spmul.torch._input_gradient import ask_about_transpose, sparse_input_gradient
 from spmul.torch._tracing import needs_operator
 
 __all__ = ["FusedLinear", "expand", "fused_linear", "linear", "multiply", "quantize_rows"]
@@ -105,8 +105,7 @@ class _Linear(NamedTuple):
     def gradients(self, dy: Tensor, wanted: Container[str]) -> Mapping[str, Tensor]:
         found = {"bias": dy} if "bias" in wanted else {}
         if "x" in wanted:
-            weight = self.packed, self.rows, self.cols, self.dtype, self.scale, self.bits, self.group_size
-            found["x"] = input_gradient(dy, *weight)
+            found["x"] = self._input_gradient(dy)
         if "scale" in wanted and self.scale is not None:
             by_weight = weight_gradient(dy.float(), self.x.float()) * self._dense(None, torch.float32)
             found["scale"] = by_weight.sum_to_size(self.scale.numel(), 1).reshape(self.scale.shape)
@@ -125,9 +124,20 @@ class _Linear(NamedTuple):
     def stacked(self) -> "_Linear":
         return self
 
+    def _input_gradient(self, dy: Tensor) -> Tensor:
+        return dy @ self._dense(self.scale, dy.dtype)
+
     def _dense(self, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         weight = expand(self.packed, self.rows, self.cols, self.dtype, self.bits, self.group_size)
         return (weight if scale is None else weight.float() * scale.reshape(-1, 1)).to(dtype)
+
+
+class _AskedLinear(_Linear):
+    """Its forward pass has asked whether the transpose is 2:4. Any other call might find an older weight's answer."""
+
+    def _input_gradient(self, dy: Tensor) -> Tensor:
+        dx = sparse_input_gradient(dy, self.packed, self.rows, self.cols)
+        return super()._input_gradient(dy) if dx is None else dx
 
 
 _linear = define_product(
@@ -196,7 +206,7 @@ def linear(
     if needs_operator(x):
         return _linear(x, packed, rows, cols, dtype, bias, scale, bits, group_size)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, bias, scale)):
-        if x.requires_grad:
-            expect_input_gradient(packed, rows, cols, dtype, bits)
-        return run_with_derivatives(_Linear(x, packed, rows, cols, dtype, bias, scale, bits, group_size))
+        has_asked = x.requires_grad and scale is None and not bits and ask_about_transpose(packed, rows, cols, dtype)
+        kind = _AskedLinear if has_asked else _Linear
+        return run_with_derivatives(kind(x, packed, rows, cols, dtype, bias, scale, bits, group_size))
     return multiply(x, packed, rows, cols, dtype, bias, scale, bits, group_size)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from spmul import _native
 from spmul.torch import SparseLinear
@@ -77,6 +78,19 @@ def test_loading_a_transposable_weight_makes_the_backward_product_sparse(device,
     layer.load_state_dict(other.state_dict())
     assert_right(gradients(layer, layer, after), after)
     assert len(sparse_products) == 1
+
+
+@each_kind
+def test_a_call_through_the_operator_takes_no_answer_about_an_older_weight(device, trainable):
+    (layer, before), (other, after) = (pair(method, trainable, device) for method in ("tile", "strip"))
+    assert_right(gradients(layer, layer, before), before)
+    overwrite(layer, other)
+
+    def counted(x):
+        with FlopCounterMode(display=False):
+            return layer(x)
+
+    assert_right(gradients(counted, layer, after), after)
 
 
 @pytest.mark.parametrize("method", ["tile", "strip"])
