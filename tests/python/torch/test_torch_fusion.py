@@ -102,6 +102,7 @@ ENDINGS = [
     (lambda z, r: z * (1.702 * z).sigmoid(), PLAIN),
     (lambda z, r: functional.gelu(z.clamp(max=1e30)), PLAIN),
     (lambda z, r: functional.gelu(z.half().float()), PLAIN),
+    (lambda z, r: (p := z.relu() + 1e-20).log() - p.sum(), ("relu", False, False)),
     (lambda z, r: (functional.gelu(z), z), PLAIN),
     (lambda z, r: functional.gelu(z) * r, PLAIN),
     (lambda z, r: z + z, PLAIN),

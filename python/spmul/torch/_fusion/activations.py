@@ -37,7 +37,8 @@ def _samples() -> tuple[Tensor, Tensor]:
     """Values for a gate and for what it multiplies."""
     place: Any = {"dtype": torch.float64, "device": "cpu"}
     magnitudes = torch.cat([torch.logspace(-6, 12, 37, **place), torch.linspace(0.1, 8, 80, **place)])
-    gate = torch.cat([-magnitudes, magnitudes])
+    # Zero leaves no tolerance, so it shows even the tiny constant that guards a logarithm or a division.
+    gate = torch.cat([-magnitudes, torch.zeros(1, **place), magnitudes])
     return gate, gate.roll(61)
 
 
