@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import auto
 
 import spmul
@@ -76,6 +77,23 @@ def test_experts_that_cannot_be_packed_are_not_left_random(tmp_path, monkeypatch
     monkeypatch.setattr(transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts, "forward", lambda *_: None)
     with pytest.raises(spmul.FormatError, match="stored packed, but its experts have a forward method"):
         opened(tmp_path)
+
+
+def test_a_renaming_for_other_layers_does_not_hide_the_experts(tmp_path):
+    model = packed("granite_moe")
+    model._weight_conversions = [WeightRenaming(r"\.linear_gate", ".gate_proj"), WeightRenaming(r"\.linear_w", ".w1")]
+    model.save_pretrained(tmp_path)
+    assert_identical(opened(tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["mlp.experts.down_proj", "self_attn.o_proj"])
+def test_a_weight_under_an_overfull_mask_is_not_saved(tmp_path, name):
+    sparsify((model := tiny.make("qwen3_moe")).model, prune=True, trainable=True)
+    layer = model.model.layers[0].get_submodule(name)
+    layer.mask.fill_(True)
+    layer.weight.normal_()
+    with pytest.raises(spmul.PatternError):
+        model.save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(("family", "skip"), [("mixtral", "down_proj"), ("gpt_oss", "self_attn")])

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from spmul._io import model_folder
+from spmul._io.expert_names import LAYER
 from spmul._io.model_folder import BITMASK, MIN_INPUTS, SCALE, WEIGHT, Form
 from spmul._structured.formats import two_four
 from spmul.models._plugin.experts import stacks_of, tripwires
 from spmul.torch import SparseLinear
 from spmul.torch._folder import form_of
+from spmul.torch._options import require_pruned
 from spmul.torch._sources import is_transposed
 
 
@@ -26,7 +28,9 @@ def _take_parts(state: dict[str, Any], name: str, layer: SparseLinear) -> dict[s
     """Removes a layer's weight from the state. Under FSDP only the state that was gathered holds all of it."""
     if f"{name}.mask" in state:
         weight = torch.where(state.pop(f"{name}.mask"), state.pop(f"{name}.weight").detach(), 0)
-        values, bitmask = two_four.encode((weight.mT if is_transposed(layer) else weight).contiguous())
+        weight = (weight.mT if is_transposed(layer) else weight).contiguous()
+        require_pruned(weight)  # The mask may have been edited, and `encode` would garble a third value.
+        values, bitmask = two_four.encode(weight)
         return {WEIGHT: values, BITMASK: bitmask}
     format = layer._storage.options.format
     names = {"weight_scale": SCALE, **format.FOLDER_NAMES}
@@ -59,17 +63,20 @@ def _folder_state(model: Any, layers: Mapping[str, SparseLinear], state: dict[st
 def _original_names(model: Any, forms: Mapping[str, Form], state: Mapping[str, Any]) -> dict[str, str] | None:
     """What the model's published checkpoints call these layers, as vLLM expects and as transformers saves by default.
 
-    None if transformers would do more than rename them: it cannot merge, split or permute packed tensors.
+    None if transformers would do more than rename them: it cannot merge, split or permute packed tensors. So too if a
+    rule for some other layer would give an expert's a name by which no loader knows it.
     """
     probes = {name: torch.empty_like(t, device="meta") for name, t in state.items() if isinstance(t, Tensor)}
     try:
         saved_as = {id(tensor): name for name, tensor in revert_weight_conversion(model, dict(probes)).items()}
     except (AttributeError, RuntimeError, ValueError):
         return None
-    names = {}
+    names, modules = {}, dict(model.named_modules(remove_duplicate=False))
     for name, form in forms.items():
         names[name] = saved_as.get(id(probes[f"{name}.{WEIGHT}"]), "").removesuffix(f".{WEIGHT}")
         if any(saved_as.get(id(probes[f"{name}.{part}"])) != f"{names[name]}.{part}" for part in form.parts(0)):
+            return None
+        if name not in modules and not LAYER.fullmatch(names[name]):
             return None
     return names
 
