@@ -1,6 +1,7 @@
 """The layer. Its storage computes, and the layer keeps the tensors where PyTorch looks for them."""
 
 import copy
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -38,7 +39,7 @@ class SparseLinear(nn.Linear):
     """
 
     __module__ = "spmul.torch"  # What pickles record must last.
-    _AXES = 2  # of the weight
+    _AXES: tuple[str, ...] = ("out", "in")  # of the weight
 
     in_features: int
     out_features: int
@@ -104,8 +105,8 @@ class SparseLinear(nn.Linear):
         An 8-bit weight needs `weight_scale`, with one value for each output or one for all. `dtype` is the layer's
         floating-point type: by default the weight's, or else the bias's, or else bfloat16.
         """
-        if not isinstance(weight, Sparse24) or len(weight.shape) != cls._AXES:
-            raise ArgumentError(f"weight is {weight!r}; expected a Sparse24 of shape [out, in]")
+        if not isinstance(weight, Sparse24) or len(weight.shape) != len(cls._AXES):
+            raise ArgumentError(f"weight is {weight!r}; expected a Sparse24 of shape [{', '.join(cls._AXES)}]")
         weight = weight.to(weight.device, framework="torch")
         bias = None if bias is None else as_tensor(bias, "bias")
         if weight_scale is not None:
@@ -129,6 +130,8 @@ class SparseLinear(nn.Linear):
         return self.train(other.training)
 
     def _start(self, storage: Storage, held: Held, bias: Tensor | None, transposed: bool = False) -> "SparseLinear":
+        if len(storage.shape) != len(self._AXES):
+            raise ArgumentError(f"the weight is {list(storage.shape)}; expected [{', '.join(self._AXES)}]")
         nn.Module.__init__(self)
         self.out_features, self.in_features = storage.shape[-2:]
         self._storage, self._is_transposed = storage, transposed
@@ -275,14 +278,14 @@ class SparseLinear(nn.Linear):
         weight = self.to_dense()
         a, b = (factor.to(weight.device, torch.float32) for factor in (a, b))
         with torch.autocast(weight.device.type, enabled=False):
-            merged = torch.addmm(weight.float(), b, a, alpha=scale)
+            merged = torch.add(weight.float(), b @ a, alpha=scale)
         self._write(torch.where(self._held().get("mask", weight != 0), merged, 0))
 
     def reset_parameters(self) -> None:
-        fresh = nn.Linear(
-            self.in_features, self.out_features, self.bias is not None, self._anchor().device, self._storage.dtype
-        )
-        self._overwrite(self._storage.from_dense(_sources.pruned(fresh.weight.detach(), "strip")))
+        storage = self._storage
+        rows = math.prod(storage.shape[:-1])
+        fresh = nn.Linear(self.in_features, rows, self.bias is not None, self._anchor().device, storage.dtype)
+        self._overwrite(storage.from_dense(_sources.pruned(fresh.weight.detach().view(storage.shape), "strip")))
         if self.bias is not None:
             self.bias.data.copy_(fresh.bias.detach())
 

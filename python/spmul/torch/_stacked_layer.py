@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from spmul._core.activation import Activation
-from spmul._core.errors import ArgumentError
 from spmul._structured import grouped_operator
 from spmul._structured.epilogue import finish
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
@@ -14,6 +13,7 @@ from spmul._structured.grouped_operator import Grouped, for_each_row
 from spmul.torch._layer import SparseLinear
 from spmul.torch._options import Options
 from spmul.torch._storage import Held, Storage
+from spmul.torch._storage.trainable import Trainable
 
 
 def dense_product(x: Tensor, weight: Tensor, ends: Tensor, bias: Tensor | None) -> Tensor:
@@ -50,7 +50,7 @@ class StackedLinear(SparseLinear):
     """A `SparseLinear` whose weight is [experts, out, in]. `sparsify` makes these, inside a `SparseExperts`."""
 
     __module__ = "spmul.torch"  # What pickles record must last.
-    _AXES = 3
+    _AXES = ("experts", "out", "in")
 
     def forward(  # type: ignore[override]
         self,
@@ -61,16 +61,11 @@ class StackedLinear(SparseLinear):
         gated: bool = False,
     ) -> Tensor:
         """`spmul.grouped_linear`."""
-        held = self._held()
-        if not self.trainable:
-            return packed_product(self._storage, held, input, ends, bias, activation, gated)
-        sums = dense_product(input, torch.where(held["mask"], held["weight"], 0), ends, bias)
+        storage, held = self._storage, self._held()
+        if not isinstance(storage, Trainable):
+            return packed_product(storage, held, input, ends, bias, activation, gated)
+        sums = dense_product(input, storage.masked(held), ends, bias)
         return finish(sums, None if activation is None else Activation(activation), gated, None)
-
-    def _start(self, storage: Storage, held: Held, bias: Tensor | None, transposed: bool = False) -> SparseLinear:
-        if len(storage.shape) != self._AXES:
-            raise ArgumentError(f"the weight is {list(storage.shape)}; expected [experts, out, in], as sparsify packs")
-        return super()._start(storage, held, bias, transposed)
 
     def extra_repr(self) -> str:
         experts, outputs, inputs = self._storage.shape
@@ -78,7 +73,7 @@ class StackedLinear(SparseLinear):
 
 
 def class_for(shape: Sequence[int]) -> type[SparseLinear]:
-    return StackedLinear if len(shape) == StackedLinear._AXES else SparseLinear
+    return StackedLinear if len(shape) == len(StackedLinear._AXES) else SparseLinear
 
 
 def sparse_like(layer: nn.Module, weight: Tensor, options: Options) -> SparseLinear:

@@ -11,7 +11,7 @@ from torch import nn
 import spmul
 import tiny_models as tiny
 from packed_models import FORMS, assert_identical
-from spmul.torch import SparseExperts, StackedLinear, load_model, save_model, sparsify
+from spmul.torch import SparseExperts, SparseLinear, StackedLinear, load_model, save_model, sparsify
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 
@@ -124,6 +124,26 @@ def test_trainable_experts_get_the_masked_gradient(device, dtype, tolerance):
     assert distance(ours.down_proj_bias.grad, theirs.down_proj_bias.grad) < tolerance
     sparsify(model)
     assert_identical(model, with_packed_experts(dense))
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_stack_has_the_methods_of_a_layer(trainable):
+    stack = experts_of(with_packed_experts(masked("gpt_oss"), trainable=trainable)).down_proj
+    before, a, b = stack.to_dense(), torch.randn(2, 48), torch.randn(32, 2)
+    stack.merge_lora(a, b, scale=0.5)
+    torch.testing.assert_close(stack.to_dense(), (before + b @ a / 2) * (before != 0))
+    stack.reset_parameters()
+    assert stack.to_dense().abs().max() < 48**-0.5 and not torch.equal(*stack.to_dense()[:2])
+    with pytest.raises(spmul.ArgumentError, match=r"is \[4, 32, 48\]; expected \[out, in\]"):
+        SparseLinear.from_dense(stack)
+
+
+def test_a_stacks_mask_may_not_keep_three_of_four(device):
+    experts = experts_of(with_packed_experts(masked("gpt_oss").to(device), trainable=True))
+    experts(*(inputs := routing(experts, 5, device=device)))
+    experts.down_proj.mask[2, :3, 0] = True
+    with pytest.raises(spmul.PatternError, match="more than two of four"):
+        experts(*inputs)
 
 
 @pytest.mark.parametrize("form", ["plain", "int8", "4-bit"])

@@ -55,16 +55,24 @@ class Trainable(Storage):
 
     def linear(self, held: Held, x: Tensor, bias: Tensor | None, is_autocast: bool) -> Tensor:
         mask, weight = held["mask"], held["weight"]
-        if self._needs_check(mask):  # Where the host cannot look, a third weight of four makes the outputs NaN.
-            _check_mask(mask)
-            if not mask.is_inference() and self._checked != (stamp := (mask.data_ptr(), mask._version)):
-                self._checked, self._transposes = stamp, spmul.is_pruned(mask.view(torch.int8).T)
+        self._check(mask)  # Where the host cannot look, a third weight of four makes the outputs NaN.
         dtype = x.dtype if is_autocast else weight.dtype
         if weight.dtype != torch.float32:  # Packing rounds only that type.
             weight = weight.to(dtype)
         # The weight is masked at each call, since some optimisers move entries whose gradient is zero.
         transposes = torch.compiler.is_compiling() or self._transposes  # One graph serves every mask.
         return _training.masked_linear(x, weight, bias, mask, dtype, transposes=transposes)
+
+    def masked(self, held: Held) -> Tensor:
+        """The weight for a dense product."""
+        self._check(held["mask"])
+        return _masked(held)
+
+    def _check(self, mask: Tensor) -> None:
+        if self._needs_check(mask):
+            _check_mask(mask)
+            if not mask.is_inference() and self._checked != (stamp := (mask.data_ptr(), mask._version)):
+                self._checked, self._transposes = stamp, spmul.is_pruned(mask.view(torch.int8).mT)
 
     def _needs_check(self, mask: Tensor) -> bool:
         """The check waits for a GPU, so there it is made only after a change that PyTorch has counted."""
