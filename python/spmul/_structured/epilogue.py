@@ -4,6 +4,7 @@ A gated product has the gate in the first half of z's last axis.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,13 +12,23 @@ from torch.nn import functional
 
 from spmul._core.activation import Activation, activate, slope
 from spmul._core.arrays.torch_library import LIBRARY
-from spmul._core.errors import ArgumentError
+from spmul._core.errors import ArgumentError, DTypeError
 
 
 def result_width(rows: int, gated: bool) -> int:
     if gated and rows % 2:
         raise ArgumentError(f"the gated weight has {rows} rows; expected an even number, the gate's and as many more")
     return rows // 2 if gated else rows
+
+
+def checked_operand(name: str, operand: Tensor, shape: Sequence[int]) -> Tensor:
+    """Refuses what the kernels would, and widens fp8, in which PyTorch has no arithmetic."""
+    sizes = zip(operand.shape[::-1], shape[::-1], strict=False)
+    if operand.ndim > len(shape) or not all(size in (full, 1) for size, full in sizes):
+        raise ArgumentError(f"{name} is {list(operand.shape)}; expected a shape that broadcasts to {list(shape)}")
+    if operand.is_complex():
+        raise DTypeError(f"{name} has type {operand.dtype}; expected a real type")
+    return operand.float() if operand.dtype.itemsize == 1 else operand
 
 
 def _halves(z: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,12 +53,7 @@ def finish(z: Tensor, activation: Activation | None, gated: bool, residual: Tens
     if up is not None:
         y = y * up
     if residual is not None:
-        sizes = zip(residual.shape[::-1], y.shape[::-1], strict=False)
-        if residual.ndim > y.ndim or not all(size in (full, 1) for size, full in sizes):
-            raise ArgumentError(
-                f"residual is {list(residual.shape)}; expected a shape that broadcasts to {list(y.shape)}"
-            )
-        y = y + residual
+        y = y + checked_operand("residual", residual, y.shape)
     return y.to(z.dtype).contiguous()
 
 

@@ -3,7 +3,6 @@
 Its rules cover the product alone. When a derivative is wanted, the epilogue runs in PyTorch's own operators instead.
 """
 
-import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,14 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from spmul import _native
-from spmul._core.activation import Activation
 from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError, GradientError
 from spmul._core.operators import define_product, wants_derivative
 from spmul._core.tracing import is_observed
-from spmul._structured.epilogue import finish, result_width
+from spmul._structured.epilogue import checked_operand, finish, result_width
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
-from spmul._structured.operators import expand
+from spmul._structured.operators import activation_of, expand
 from spmul._structured.plan import Plan
 from spmul._structured.settings import settings
 
@@ -57,7 +55,7 @@ class Grouped(NamedTuple):
             self.packed, element, self.shape, self.pattern, self.bits, self.group_size, self.records_stream
         )
         plan = None if self.plan is None else Plan(self.plan)
-        options = settings(_activation_of(self), self.out_dtype, plan, self.fast, self.family, self.gated)
+        options = settings(activation_of(self), self.out_dtype, plan, self.fast, self.family, self.gated)
         x, input_scale = (self.x, self.input_scale) if self.wide is None else _native.quantize_rows(self.x, element)
         y: Tensor = _native.linear(
             x, weight, options, self.bias, self.weight_scale, input_scale, None, self.residual, self.ends
@@ -112,13 +110,6 @@ _grouped_linear = define_product(
 )
 
 
-def _activation_of(call: Grouped) -> Activation | None:
-    if call.activation is None:
-        return None
-    upper_bound = math.inf if call.upper_bound is None else call.upper_bound
-    return Activation(call.activation, threshold=call.threshold, upper_bound=upper_bound, scale=call.scale)
-
-
 def _has_epilogue(call: Grouped) -> bool:
     parts = call.bias, call.weight_scale, call.input_scale, call.residual, call.activation
     return call.gated or any(part is not None for part in parts)
@@ -131,10 +122,7 @@ def for_each_row(values: Tensor, rows: int, ends: Tensor) -> Tensor:
 
 
 def _spread(name: str, operand: Tensor, *shape: int) -> Tensor:
-    sizes = zip(operand.shape[::-1], shape[::-1], strict=False)
-    if operand.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ArgumentError(f"{name} is {list(operand.shape)}; expected a shape that broadcasts to {list(shape)}")
-    return operand.float().expand(shape)
+    return checked_operand(name, operand, shape).float().expand(shape)
 
 
 def _unfused(call: Grouped) -> Tensor:
@@ -142,13 +130,14 @@ def _unfused(call: Grouped) -> Tensor:
     z = sums = _grouped_linear(*bare._replace(out_dtype=torch.float32, family=None, plan=None))
     (rows, features), groups, device = z.shape, call.shape[0], z.device
     if (scale := call.weight_scale) is not None:
-        scale = _spread("weight_scale", scale.flatten(1) if scale.ndim == 3 else scale, groups, features)
+        is_stood_up = scale.ndim == 3 and 1 in scale.shape[1:]
+        scale = _spread("weight_scale", scale.flatten(1) if is_stood_up else scale, groups, features)
         z = z * for_each_row(scale.to(device), rows, call.ends)
     if (scale := call.input_scale) is not None:
         z = z * _spread("input_scale", scale.unsqueeze(1) if scale.ndim == 1 else scale, rows, 1).to(device)
     if call.bias is not None:
         z = z + for_each_row(_spread("bias", call.bias, groups, features), rows, call.ends)
-    y = finish(z, _activation_of(call), call.gated, call.residual)
+    y = finish(z, activation_of(call), call.gated, call.residual)
     later = sums.detach()[:, : y.shape[1]]  # Zeros, or NaN if the ends are bad.
     return torch.where(is_grouped(rows, call.ends), y, later).to(call.out_dtype)
 

@@ -6,7 +6,7 @@ expands the weight.
 
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,6 +54,14 @@ _TERMS = (("x", "weight_scale", "input_scale", "alpha"), ("c", "beta"), ("bias",
 _OPERANDS = tuple(name for term in _TERMS for name in term)
 
 
+def activation_of(call: Any) -> Activation | None:
+    """From the four arguments in which an operator takes it."""
+    if call.activation is None:
+        return None
+    upper_bound = math.inf if call.upper_bound is None else call.upper_bound
+    return Activation(call.activation, threshold=call.threshold, upper_bound=upper_bound, scale=call.scale)
+
+
 class _Matmul(NamedTuple):
     """`spmul.linear`, or `spmul.matmul` if the weight is on the left or there is an `alpha`, a `beta` or a `c`."""
 
@@ -88,7 +96,7 @@ class _Matmul(NamedTuple):
             self.packed, TYPES[self.dtype], self.shape, self.pattern, self.bits, self.group_size, self.records_stream
         )
         plan = None if self.plan is None else Plan(self.plan)
-        options = settings(self._activation(), self.out_dtype, plan, self.fast, self.family, self.gated)
+        options = settings(activation_of(self), self.out_dtype, plan, self.fast, self.family, self.gated)
         if not self.is_left and self.alpha is self.beta is self.c is None:
             scales = self.weight_scale, self.input_scale
             y = _native.linear(self.x, weight, options, self.bias, *scales, None, self.residual)
@@ -146,18 +154,12 @@ class _Matmul(NamedTuple):
             return None
         return self._replace(is_left=self.is_left and self.x.ndim > 2)
 
-    def _activation(self) -> Activation | None:
-        if self.activation is None:
-            return None
-        upper_bound = math.inf if self.upper_bound is None else self.upper_bound
-        return Activation(self.activation, threshold=self.threshold, upper_bound=upper_bound, scale=self.scale)
-
     def _is_linear(self) -> bool:
         return self.activation is None and not self.gated
 
     def _slopes(self) -> Tensor:
         sums = self._replace(activation=None, gated=False, residual=None, out_dtype=torch.float32)
-        return slopes(structured_matmul(*sums._replace(plan=None, family=None)), self._activation(), self.gated)
+        return slopes(structured_matmul(*sums._replace(plan=None, family=None)), activation_of(self), self.gated)
 
     def _bare(self, x: Tensor) -> Tensor:
         """The product of `x` and the weight alone, in fp32."""

@@ -89,6 +89,8 @@ def test_bad_ends_raise_on_the_cpu_and_give_nan_on_a_gpu(device, ends):
         ({"w": spmul.compress(torch.zeros(6, 8))}, r"expected \[groups, out, in\]"),
         ({"w": torch.zeros(2, 6, 8)}, "expected a Sparse24"),
         ({"bias": torch.ones(4, 6)}, r"bias is \[4, 6\]"),
+        ({"bias": torch.ones(6) * 1j}, "bias has type .*; expected a real type"),
+        ({"weight_scale": torch.ones(2, 3, 2)}, r"weight_scale is \[2, 3, 2\]"),
     ],
 )
 def test_bad_arguments_are_named(change, message, wants_gradient):

@@ -53,11 +53,18 @@ def test_a_layer_refuses_options_that_do_not_fit(is_tracked):
     for options, message in [
         ({"gated": True}, "even number"),
         ({"residual": torch.ones(2, 3, 5)}, r"residual is \[2, 3, 5\]"),
+        ({"residual": torch.ones(5) * 1j}, "expected a real type"),
         ({"residual": 1.0}, "residual is a float"),
         ({"activation": "mish"}, "activation"),
     ]:
         with pytest.raises(spmul.Error, match=message):
             layer(x, **options)
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_residual_may_be_fp8(is_tracked):
+    layer, x, r = layer_of(), torch.randn(3, 16, requires_grad=is_tracked), torch.randn(12).to(torch.float8_e4m3fn)
+    torch.testing.assert_close(layer(x, residual=r), layer(x) + r.float())
 
 
 def test_an_adapter_cannot_add_its_update_after_the_activation():
