@@ -53,10 +53,9 @@ def multiply(
 ) -> Tensor:
     """`spmul.linear`. With a `scale` the weight has 8 bits, and an `x` with no `input_scale` is converted to them."""
     weight = _native.Weight(packed, TYPES[dtype], (rows, cols), _TWO_OF_FOUR, bits, group_size, False)
-    y: Tensor
     if scale is not None and input_scale is None:
         options = settings(activation, x.dtype, None, False, None, gated)
-        y = _native.quantized_linear(x, weight, options, bias, scale, residual)
+        y: Tensor = _native.quantized_linear(x, weight, options, bias, scale, residual)
     elif bits and x.dtype != dtype and x.is_floating_point():
         options = settings(activation, torch.float32, None, False, None, gated)
         y = _native.linear(x.to(dtype), weight, options, bias, None, None, None, residual)
