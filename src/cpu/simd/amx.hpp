@@ -44,7 +44,7 @@ void store(void* first, std::int64_t stride) {
 /// Words hold bf16, whose subnormals count as zeros, or else bytes, which are unsigned in A and signed in B.
 template <class T, int Sums, int A, int B>
 void multiply() {
-  if constexpr (std::is_same_v<T, Bf16>) {
+  if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): it does not read assembly.
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
   } else {
     asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
