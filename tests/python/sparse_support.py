@@ -5,6 +5,7 @@ import numpy as np
 import scipy.sparse as sp
 
 import spmul
+from places import NUMPY
 from spmul._core.arrays import library_named, library_of
 from spmul._general.foreign import Parts
 
@@ -13,8 +14,16 @@ TYPES = [*map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f
 LAYOUTS = ["csr", "csc", "coo"]
 
 
-def promoted(a, b):
+def promoted(a, b, where=NUMPY):
+    if where.framework == "torch" and (a.kind in "biu") != (b.kind in "biu"):
+        return b if a.kind in "biu" else a
     return a if a == b else np.result_type(*(np.float32 if each == BF16 else each for each in (a, b)))
+
+
+def in_default_floats(where, expected):
+    """For NumPy's product of integers and a Python number. If that is no integer, PyTorch's has single precision."""
+    narrower = {"f": np.float32, "c": np.complex64} if where.framework == "torch" else {}
+    return expected.astype(narrower.get(expected.dtype.kind, expected.dtype))
 
 
 def random_dense(rng, shape, dtype, density=1.0):
@@ -33,21 +42,21 @@ def product_of(a, b):
     return (a.astype(dtype).astype(wide) @ b.astype(dtype).astype(wide)).astype(dtype)
 
 
-def on(device, operand):
-    """A NumPy array or a SciPy matrix as spmul's operand: NumPy's on the CPU, and PyTorch's on a GPU."""
-    if isinstance(operand, np.ndarray):
-        return operand if device == "cpu" else library_named("torch").from_numpy(operand, 0)
-    return spmul.as_sparse(operand).to(device, framework="numpy" if device == "cpu" else "torch")
+def on(where, operand):
+    """A NumPy array or a SciPy matrix as spmul's operand in that place. An array keeps its strides."""
+    if not isinstance(operand, np.ndarray):
+        return spmul.as_sparse(operand).to(where.device, framework=where.framework)
+    return operand if where == NUMPY else library_named("torch").from_numpy(operand, 0 if where.is_gpu else None)
 
 
-def from_arrays(device, layout, shape, rows, columns, values):
+def from_arrays(where, layout, shape, rows, columns, values):
     """Made on the device, from arrays that no other library has checked or sorted."""
     return spmul.SparseMatrix._from_parts(
-        Parts(layout, shape, *(on(device, np.asarray(each)) for each in (rows, columns, values)))
+        Parts(layout, shape, *(on(where, np.asarray(each)) for each in (rows, columns, values)))
     )
 
 
-def sparse_on(device, dense, layout="csr"):
+def sparse_on(where, dense, layout="csr"):
     """SciPy lacks 16-bit floats, so it lays out the positions of the values and not the values."""
     positions = sp.coo_array(np.where(dense != 0, np.arange(1, dense.size + 1).reshape(dense.shape), 0)).asformat(
         layout
@@ -56,7 +65,7 @@ def sparse_on(device, dense, layout="csr"):
         rows, columns = positions.row, positions.col
     else:
         rows, columns = (positions.indptr, positions.indices)[:: 1 if layout == "csr" else -1]
-    return from_arrays(device, layout, dense.shape, rows, columns, dense.ravel()[positions.data - 1])
+    return from_arrays(where, layout, dense.shape, rows, columns, dense.ravel()[positions.data - 1])
 
 
 def to_numpy(result):

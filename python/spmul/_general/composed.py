@@ -84,7 +84,8 @@ def _product(request: Request, element: Type, library: Library, gpu: Gpu) -> Arr
 def evaluate(request: Request, result_type: Type, library: Library, gpu: Gpu) -> Array:
     """The result, not yet converted to `result_type`, and in any order in memory."""
     element = at_least_as_wide(request.type, result_type)
-    if request.alpha != 1 or request.c is not None or request.has_epilogue or element is not result_type:
+    has_more_steps = request.alpha != 1 or request.c is not None or request.has_epilogue or element is not result_type
+    if has_more_steps or request.factors is Type.float32:
         element = widened(element)  # So that it is rounded only once.
     arithmetic = _SIGNED.get(element, element)
 

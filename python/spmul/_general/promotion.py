@@ -26,6 +26,11 @@ _WITH_SCALAR = {(a, b): Type(_native.promote_with_scalar(a, b)) for a in _GENERA
 _LETTERS = {element: element.numpy.kind for element in Type}
 _KINDS = {"b": Kind.boolean, "i": Kind.integer, "u": Kind.integer, "c": Kind.complex}
 _REAL_PARTS = {Type.complex64: Type.float32, Type.complex128: Type.float64}
+_HALVES = frozenset({Type.float16, Type.bfloat16})
+_WIDE_INTEGERS = frozenset({Type.int16, Type.int32, Type.int64, Type.uint16, Type.uint32, Type.uint64})
+
+# For each type, the others with which a product has an integer that its 16-bit float cannot hold.
+ILL_MATCHED = dict.fromkeys(_HALVES, _WIDE_INTEGERS) | dict.fromkeys(_WIDE_INTEGERS, _HALVES)
 
 
 def general_type(dtype: Any, name: str) -> Type:
@@ -43,7 +48,7 @@ def kind_of(element: Type) -> int:
 
 def widened(element: Type) -> Type:
     """fp32 for the 16-bit floats, which are summed in it and which SciPy lacks."""
-    return Type.float32 if element in (Type.float16, Type.bfloat16) else element
+    return Type.float32 if element in _HALVES else element
 
 
 def promote(a: Type, b: Type, library: Library | None = None) -> Type:
@@ -51,6 +56,12 @@ def promote(a: Type, b: Type, library: Library | None = None) -> Type:
     if library is not None and library.name == "torch" and (kind_of(a) < Kind.real) != (kind_of(b) < Kind.real):
         return a if kind_of(a) > kind_of(b) else b
     return _PROMOTED[a, b]
+
+
+def working_type(a: Type, b: Type, library: Library) -> Type:
+    """The type to which factors are converted. In fp16, 70000 would be infinite even if the product is small."""
+    element = promote(a, b, library)
+    return widened(element) if b in ILL_MATCHED.get(a, ()) else element
 
 
 def promote_with_number(element: Type, number: complex, library: Library | None = None) -> Type:

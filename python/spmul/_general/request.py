@@ -18,6 +18,7 @@ from spmul._general.promotion import (
     number_of,
     promote,
     promote_with_number,
+    working_type,
 )
 from spmul._general.stored import is_tracked
 
@@ -89,8 +90,9 @@ class Request:
         self.alpha, self.beta = number_of(self.alpha, "alpha"), number_of(self.beta, "beta")
         self._check_c()
         library = self.library
-        self.factors = promote(element_type(self.a, "a"), element_type(self.b, "b"), library)
-        self.type = promote_with_number(self.factors, self.alpha, library)
+        types = element_type(self.a, "a"), element_type(self.b, "b")
+        self.factors = working_type(*types, library)
+        self.type = promote_with_number(promote(*types, library), self.alpha, library)
         if self.c is not None:
             self.type = promote(self.type, promote_with_number(element_type(self.c, "c"), self.beta, library), library)
         self._check_semiring()

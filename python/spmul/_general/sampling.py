@@ -8,7 +8,7 @@ from spmul._core.errors import ArgumentError, DTypeError, GradientError
 from spmul._core.tracing import is_tensor
 from spmul._general.composed import tensor_products
 from spmul._general.matrix import SparseMatrix
-from spmul._general.promotion import promote
+from spmul._general.promotion import promote, working_type
 from spmul._general.request import as_operand, element_type, is_sparse, native
 from spmul._general.stored import is_tracked
 
@@ -31,7 +31,8 @@ def sddmm(pattern: Any, a: Any, b: Any) -> SparseMatrix:
         )
     model = b if is_tracked(b) else a
     library = model._library if is_sparse(model) else library_of(model)
-    element = promote(element_type(a, "a"), element_type(b, "b"), library)
+    types = element_type(a, "a"), element_type(b, "b")
+    element = working_type(*types, library)
     if is_tracked(a) or is_tracked(b):
         if not is_sparse(a) and not (is_tensor(a) and is_tensor(b)):
             raise GradientError("PyTorch is differentiating or tracing one of a and b, so both must be tensors")
@@ -42,5 +43,5 @@ def sddmm(pattern: Any, a: Any, b: Any) -> SparseMatrix:
             a, b = (library_of(each).cast(each, element) for each in (a, b))
         _native.sample_into(pattern._entries.views[pattern._pattern], native(a), native(b), values)
     pattern._require_beside(values, "a")
-    result: SparseMatrix = pattern._with(values)
+    result: SparseMatrix = pattern._with(library.cast(values, promote(*types, library)))
     return result

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 import spmul
-from sparse_support import BF16, LAYOUTS, assert_equal, on, random_dense
+from sparse_support import BF16, LAYOUTS, assert_equal, in_default_floats, on, random_dense
 
 FORMULAS = {
     "sum": lambda a, b, x: a + b,
@@ -21,32 +21,32 @@ FORMULAS = {
     "dense term": lambda a, b, x: (x[0] - a) + (b + x),
     "astype": lambda a, b, x: (a * 0.75).astype(np.int16),
     "sums": lambda a, b, x: a.sum(0)[:4] + a.sum(-1) * a.sum(),
-    "diagonals": lambda a, b, x: a.diagonal() + a.diagonal(2) * a.diagonal(-3) + a.diagonal(9).sum(),
+    "diagonals": lambda a, b, x: a.diagonal() + a.diagonal(2) * a.diagonal(-3),
+    "diagonal outside": lambda a, b, x: a.diagonal(9),
 }
 
 
 @pytest.mark.parametrize("formula", FORMULAS)
 @pytest.mark.parametrize(("layout", "dtype"), [("csr", "f8"), ("csc", "i1")])
-def test_formulas_agree_with_scipy(device, formula, layout, dtype):
+def test_formulas_agree_with_scipy(where, formula, layout, dtype):
     rng = np.random.default_rng(0)
     a, b = (sp.coo_array(random_dense(rng, (4, 6), "f8", 0.6).astype(dtype)).asformat(layout) for _ in "ab")
     x = random_dense(rng, (4, 6), "f8")
-    found, expected = (FORMULAS[formula](*each) for each in ([on(device, m) for m in (a, b, x)], (a, b, x)))
+    found, expected = (FORMULAS[formula](*each) for each in ([on(where, m) for m in (a, b, x)], (a, b, x)))
     assert isinstance(found, spmul.SparseMatrix) == sp.issparse(expected)
     expected = expected.toarray() if sp.issparse(expected) else expected
-    # PyTorch's integers times a float are float32.
-    assert_equal(found, expected.astype("f4") if (device, dtype, formula) == ("cuda", "i1", "multiples") else expected)
+    assert_equal(found, in_default_floats(where, expected) if (dtype, formula) == ("i1", "multiples") else expected)
 
 
-def test_division_by_an_array_takes_no_inverse(device):
+def test_division_by_an_array_takes_no_inverse(where):
     dense, tiny = np.float16([[2**-10, 0], [0, 3 * 2**-12]]), np.float16([2**-20, 2**-21])
-    assert_equal(spmul.as_sparse(on(device, dense)) / on(device, tiny), dense / tiny)
+    assert_equal(spmul.as_sparse(on(where, dense)) / on(where, tiny), dense / tiny)
 
 
-def test_a_total_of_bfloat16_is_rounded_once(device):
-    total = spmul.as_sparse(on(device, np.ones((32, 32), BF16))).sum()
+def test_a_total_of_bfloat16_is_rounded_once(where):
+    total = spmul.as_sparse(on(where, np.ones((32, 32), BF16))).sum()
     assert float(total) == 1024
-    assert total.dtype == on(device, np.ones(1, BF16)).dtype
+    assert total.dtype == on(where, np.ones(1, BF16)).dtype
 
 
 def test_the_sums_of_a_scipy_matrix_broadcast():
@@ -96,8 +96,8 @@ def test_bad_arguments(call, message):
         call(spmul.as_sparse(np.eye(2)))
 
 
-def test_tuples_of_arrays(device):
-    data, indices, indptr = (on(device, np.array(each)) for each in ([1.0, 2, 3], [2, 0, 2], [0, 3, 3]))
+def test_tuples_of_arrays(where):
+    data, indices, indptr = (on(where, np.array(each)) for each in ([1.0, 2, 3], [2, 0, 2], [0, 3, 3]))
     expected = np.array([[2.0, 0, 4], [0, 0, 0]])
     assert_equal(spmul.as_sparse((data, indices, indptr)), expected)
     assert_equal(spmul.as_sparse((data, indices, indptr), layout="csc"), expected.T)
@@ -105,13 +105,13 @@ def test_tuples_of_arrays(device):
 
 
 @pytest.mark.parametrize("layout", ["coo", "csr", "dok"])
-def test_sparse_vectors_multiply_as_numpys_dense_ones(device, layout):
+def test_sparse_vectors_multiply_as_numpys_dense_ones(where, layout):
     rng = np.random.default_rng(0)
     v, m, batch = (random_dense(rng, shape, "f8", 0.7) for shape in ([5], [5, 5], [2, 5, 5]))
-    vector = on(device, sp.coo_array(v).asformat(layout))
-    assert vector @ vector == vector @ on(device, v) == on(device, v) @ vector == v @ v
-    matrix = on(device, sp.csc_array(m))
-    for other, dense in (matrix, m), (on(device, m), m), (on(device, batch), batch):
+    vector = on(where, sp.coo_array(v).asformat(layout))
+    assert vector @ vector == vector @ on(where, v) == on(where, v) @ vector == v @ v
+    matrix = on(where, sp.csc_array(m))
+    for other, dense in (matrix, m), (on(where, m), m), (on(where, batch), batch):
         assert_equal(vector @ other, v @ dense)
         assert_equal(other @ vector, dense @ v)
     assert_equal((matrix @ vector + 2 * vector.T).to_scipy().toarray(), m @ v + 2 * v)

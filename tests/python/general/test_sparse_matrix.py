@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import torch
 
 import spmul
+from places import CUDA
 from sparse_support import LAYOUTS, TYPES, assert_equal, from_arrays, on, random_dense, sparse_on
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
@@ -63,17 +64,17 @@ def test_from_cupy_and_back(layout):
         assert_equal(a.to_torch().to_dense(), DENSE)
         assert_equal(spmul.as_sparse(DENSE).to_cupy(layout=layout).toarray(), DENSE)
         assert_equal(spmul.matmul(a, cupy.asarray(DENSE.T), bias=-9, activation="relu"), (DENSE @ DENSE.T - 9).clip(0))
-        out = on("cuda", sp.csr_array((3, 3)))
+        out = on(CUDA, sp.csr_array((3, 3)))
         assert_equal(spmul.matmul(a, a.T, out=out), (DENSE @ DENSE.T).astype(float))
         with pytest.raises(TypeError, match="CuPy has no sparse matrices of int8"):
             spmul.as_sparse(cupy.ones((2, 2), "i1")).to_cupy()
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_every_type_converts_among_the_layouts(device, dtype):
+def test_every_type_converts_among_the_layouts(where, dtype):
     dense = random_dense(np.random.default_rng(0), (6, 9), dtype, 0.4)
     widened = dense.astype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dense
-    for a in (spmul.as_sparse(on(device, dense)), *(sparse_on(device, dense, layout) for layout in LAYOUTS)):
+    for a in (spmul.as_sparse(on(where, dense)), *(sparse_on(where, dense, layout) for layout in LAYOUTS)):
         assert a.nnz == np.count_nonzero(dense)
         for layout in LAYOUTS:
             assert_equal(a.to_scipy(layout=layout).toarray(), widened)
@@ -103,9 +104,9 @@ def test_later_changes_to_either_side_are_not_seen():
         ("coo", [0, 0.5, 1], [0, 1, 2], "row indices have type float64"),
     ],
 )
-def test_a_bad_index_is_reported_with_its_position(device, layout, rows, columns, message):
+def test_a_bad_index_is_reported_with_its_position(where, layout, rows, columns, message):
     with pytest.raises(spmul.Error, match=message):
-        from_arrays(device, layout, (2, 3), rows, columns, [1.0, 2, 3])
+        from_arrays(where, layout, (2, 3), rows, columns, [1.0, 2, 3])
 
 
 def test_index_arrays_of_any_integer_type_and_stride():
@@ -149,9 +150,9 @@ def test_the_result_is_of_the_dense_operands_kind():
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
-def test_a_copy_is_independent(device, duplicate):
+def test_a_copy_is_independent(where, duplicate):
     square = DENSE[:, :3]
-    a = sparse_on(device, square, "coo").T
+    a = sparse_on(where, square, "coo").T
     other = duplicate(a)
     assert repr(other) == repr(a)
     spmul.matmul(a, a, out=a)

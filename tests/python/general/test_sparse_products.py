@@ -1,5 +1,6 @@
 """General sparse products against NumPy."""
 
+import gc
 import itertools
 import subprocess
 import sys
@@ -11,14 +12,17 @@ import pytest
 import scipy.sparse as sp
 
 import spmul
+from places import CUDA, NUMPY
 from sparse_support import (
     LAYOUTS,
     TYPES,
     assert_canonical,
     assert_equal,
     from_arrays,
+    in_default_floats,
     on,
     product_of,
+    promoted,
     random_dense,
     sparse_on,
     to_numpy,
@@ -30,18 +34,18 @@ def rng():
     return np.random.default_rng(0)
 
 
-def test_an_integer_matrix_times_floats(device):
-    a, b = on(device, sp.csc_array(np.diag([1, 2, 3]))), on(device, np.float32([[0.5], [1], [2]]))
-    assert_equal(a @ b, [[0.5], [2], [6]])
-    out = on(device, np.full((3, 1), np.nan, np.float32))
+def test_an_integer_matrix_times_floats(where):
+    a, b = on(where, sp.csc_array(np.diag([1, 2, 3]))), on(where, np.float32([[0.5], [1], [2]]))
+    assert_equal(a @ b, in_default_floats(where, np.array([[0.5], [2], [6]])))
+    out = on(where, np.full((3, 1), np.nan, np.float32))
     assert spmul.matmul(a, b, out=out) is out
     assert_equal(out, np.float32([[0.5], [2], [6]]))
     assert a.nbytes < 16 << 10
 
 
-def test_the_bool_identity_squared(device):
-    a = on(device, sp.eye_array(8000, dtype=bool, format="csc"))
-    out = on(device, sp.csc_array((8000, 8000), dtype=np.float32))
+def test_the_bool_identity_squared(where):
+    a = on(where, sp.eye_array(8000, dtype=bool, format="csc"))
+    out = on(where, sp.csc_array((8000, 8000), dtype=np.float32))
     assert spmul.matmul(a, a, out=out) is out
     for result, dtype in (((a @ a).to_scipy(), bool), (out.to_scipy(), np.float32)):
         assert (result.format, result.dtype) == ("csc", dtype)
@@ -50,8 +54,8 @@ def test_the_bool_identity_squared(device):
         np.testing.assert_array_equal(result.data, 1)
 
 
-def test_a_complex_matrix_times_a_real_vector(device):
-    assert_equal(on(device, sp.csr_array(np.diag([1 + 3j, 3]))) @ on(device, np.array([1.0, 2])), [1 + 3j, 6])
+def test_a_complex_matrix_times_a_real_vector(where):
+    assert_equal(on(where, sp.csr_array(np.diag([1 + 3j, 3]))) @ on(where, np.array([1.0, 2])), [1 + 3j, 6])
 
 
 SQUARE_OF_ONES = """
@@ -73,54 +77,73 @@ def test_a_full_matrix_squared_takes_little_memory():
 def test_a_full_matrix_squared_takes_little_of_pytorchs_memory():
     import torch
 
+    gc.collect()
     before = torch.cuda.memory_allocated()
     a = spmul.as_sparse(torch.ones(600, 600, device="cuda"))
     torch.cuda.reset_peak_memory_stats()
     square = a @ a
-    assert a.nbytes + square.nbytes <= torch.cuda.max_memory_allocated() - before < 50 << 20
+    # Both count the square's pattern, which `a` keeps for a repeat.
+    assert a.nbytes + 4 * square.nnz <= torch.cuda.max_memory_allocated() - before < 50 << 20
     assert (square.to_dense() == 600).all()
     del a, square
     assert torch.cuda.memory_allocated() == before
 
 
-def test_a_result_beyond_memory_is_refused_with_its_size(device):
-    column = on(device, sp.csr_array(np.ones((500_000, 1))))
+def test_a_factor_counts_the_pattern_that_it_shares_with_its_product(where):
+    a = sparse_on(where, np.ones((60, 60), np.float32))
+    before, square = a.nbytes, a @ a
+    assert a.nbytes - before >= square.nbytes - 4 * square.nnz > 4 * square.nnz
+
+
+def test_a_result_beyond_memory_is_refused_with_its_size(where):
+    column = on(where, sp.csr_array(np.ones((500_000, 1))))
     with pytest.raises(MemoryError, match=r"250000000000 entries.* GB"):
         column @ column.T
     assert_equal(column.T @ column, [[500_000.0]])
 
 
-def test_the_same_call_gives_the_same_bits(device, rng):
-    a = on(device, sp.random_array((1000, 1000), density=0.25, dtype=np.float32, rng=rng))
-    b = on(device, rng.standard_normal((1000, 16), np.float32))
+def test_the_same_call_gives_the_same_bits(where, rng):
+    a = on(where, sp.random_array((1000, 1000), density=0.25, dtype=np.float32, rng=rng))
+    b = on(where, rng.standard_normal((1000, 16), np.float32))
     assert len({to_numpy(a @ b).tobytes() for _ in range(50)}) == 1
+
+
+def assert_rounded_once(result, x, y):
+    """The sums are exact, unless a factor has integers of 32 bits or more, which are rounded on their way to floats."""
+    exact, bound = x.astype(complex) @ y.astype(complex), 0
+    if any(each.dtype.kind in "iu" and each.itemsize >= 4 for each in (x, y)):
+        epsilon = np.finfo(np.float64 if result.dtype in (np.float64, np.complex128) else np.float32).eps
+        bound = len(y) * epsilon * (np.abs(x.astype(complex)) @ np.abs(y.astype(complex)))
+    for found, part in (result.real, exact.real), (result.imag, exact.imag):
+        with np.errstate(over="ignore"):
+            low, high = ((part + each).astype(found.dtype) for each in (-bound, bound))
+        assert ((low <= found) & (found <= high)).all(), y.dtype
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("left", TYPES, ids=str)
-def test_every_pair_of_types_in_every_product(device, rng, layout, left):
+def test_every_pair_of_types_in_every_product(where, rng, layout, left):
     for right in TYPES:
         x, y = random_dense(rng, (9, 13), left, 0.4), random_dense(rng, (13, 7), right, 0.4)
-        a, b = sparse_on(device, x, layout), sparse_on(device, y, layout)
-        expected = product_of(x, y)
-        results = [a @ on(device, y), on(device, x) @ b, a @ b, (b.T @ a.T).T]
-        results.append(on(device, np.stack([to_numpy(a @ on(device, column)) for column in y.T], axis=1)))
-        results.append(on(device, np.stack([to_numpy(on(device, row) @ b) for row in x])))
+        a, b = sparse_on(where, x, layout), sparse_on(where, y, layout)
+        dtype = promoted(left, right, where)
+        results = [a @ on(where, y), on(where, x) @ b, a @ b, (b.T @ a.T).T]
+        results.append(on(where, np.stack([to_numpy(a @ on(where, column)) for column in y.T], axis=1)))
+        results.append(on(where, np.stack([to_numpy(on(where, row) @ b) for row in x])))
         for result in map(to_numpy, results):
-            assert result.dtype == expected.dtype
-            if expected.dtype.kind in "biu":
-                np.testing.assert_array_equal(result, expected)
-            else:  # Wide integers are rounded on their way to floats.
-                bound = 1e-14 * (np.abs(x.astype(complex)) @ np.abs(y.astype(complex)))
-                assert (np.abs(result.astype(complex) - expected.astype(complex)) <= bound).all(), right
+            assert result.dtype == dtype
+            if dtype.kind in "biu":
+                np.testing.assert_array_equal(result, product_of(x, y))
+            else:
+                assert_rounded_once(result, x, y)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_transposes_and_adjoints(device, rng, layout):
+def test_transposes_and_adjoints(where, rng, layout):
     x, y = (random_dense(rng, (11, 11), np.complex64, 0.4) for _ in range(2))
-    a, b = sparse_on(device, x, layout), sparse_on(device, y)
+    a, b = sparse_on(where, x, layout), sparse_on(where, y)
     lefts = [(a, x), (a.T, x.T), (a.H, x.conj().T), (a.H.T, x.conj())]
-    rights = [(b, y), (b.T, y.T), (b.H, y.conj().T), (on(device, y), y), (on(device, y).T, y.T)]
+    rights = [(b, y), (b.T, y.T), (b.H, y.conj().T), (on(where, y), y), (on(where, y).T, y.T)]
     for (p, dense_p), (q, dense_q) in itertools.product(lefts, rights):
         assert_equal(p @ q, dense_p @ dense_q)
         assert_equal(q @ p, dense_q @ dense_p)
@@ -136,7 +159,7 @@ def awkward_entries(rng, rows, columns):
     return row[order], rng.integers(max(columns, 1), size=count)
 
 
-def awkward_matrix(rng, device, shape, dtype):
+def awkward_matrix(rng, where, shape, dtype):
     rows, columns = awkward_entries(rng, *shape)
     values = random_dense(rng, rows.shape, dtype)
     if dtype.kind in "iu":  # Repeats must add up within their type.
@@ -152,46 +175,46 @@ def awkward_matrix(rng, device, shape, dtype):
         indices, values = [each[order] for each in indices], values[order]
         indices[major] = np.searchsorted(indices[major], np.arange(shape[major] + 1))
     index_type = rng.choice([np.int32, np.int64])
-    return from_arrays(device, str(layout), shape, *(each.astype(index_type) for each in indices), values), dense
+    return from_arrays(where, str(layout), shape, *(each.astype(index_type) for each in indices), values), dense
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_awkward_matrices(device, seed):
+def test_awkward_matrices(where, seed):
     rng = np.random.default_rng(seed)
     m, n = rng.choice([0, 1, 2, 17, 70], 2, p=[0.08, 0.12, 0.1, 0.35, 0.35]).tolist()
     k = int(rng.choice([0, 1, 33, 2500], p=[0.08, 0.12, 0.4, 0.4]))
     dtype = np.dtype(rng.choice(["?", "i1", "u4", "i8", "f4", "f8", "c16"]))
-    (a, x), (b, y), (c, z) = (awkward_matrix(rng, device, shape, dtype) for shape in ((m, k), (k, n), (m, n)))
+    (a, x), (b, y), (c, z) = (awkward_matrix(rng, where, shape, dtype) for shape in ((m, k), (k, n), (m, n)))
     assert_equal(a, x)
-    for result in (a @ on(device, y), on(device, x) @ b, a @ b, spmul.matmul(a, b, scratch_bytes=1)):
+    for result in (a @ on(where, y), on(where, x) @ b, a @ b, spmul.matmul(a, b, scratch_bytes=1)):
         assert_equal(result, x @ y)
     vector = random_dense(rng, k, dtype)
-    assert_equal(a @ on(device, vector), x @ vector)
+    assert_equal(a @ on(where, vector), x @ vector)
     total = spmul.matmul(a, b, beta=1, c=c)
     assert_equal(total, x @ y + z)
     for matrix in (a, a @ b, total):
         assert_canonical(matrix)
 
 
-def test_a_sparse_result_keeps_entries_that_cancel(device):
-    product = sparse_on(device, np.array([[1, -1]])) @ sparse_on(device, np.array([[2], [2]]))
+def test_a_sparse_result_keeps_entries_that_cancel(where):
+    product = sparse_on(where, np.array([[1, -1]])) @ sparse_on(where, np.array([[2], [2]]))
     assert product.to_scipy().data.tolist() == [0]
 
 
-def test_many_trues_do_not_wrap_to_false(device):
+def test_many_trues_do_not_wrap_to_false(where):
     row = np.ones((1, 65536), bool)
-    a = sparse_on(device, row)
-    assert_equal(a @ on(device, row[0]), [True])
+    a = sparse_on(where, row)
+    assert_equal(a @ on(where, row[0]), [True])
     assert_equal(a @ a.T, [[True]])
 
 
 @pytest.mark.parametrize(
     "kinds", ["".join(each) for each in itertools.product("sd", repeat=4) if each[:2] != ("d", "d")]
 )
-def test_alpha_beta_and_out_of_either_kind(device, rng, kinds):
+def test_alpha_beta_and_out_of_either_kind(where, rng, kinds):
     dense = [random_dense(rng, shape, np.float32, 0.5) for shape in ((5, 7), (7, 6), (5, 6), (5, 6))]
     a, b, c, out = (
-        sparse_on(device, each, "csc") if kind == "s" else on(device, each.copy())
+        sparse_on(where, each, "csc") if kind == "s" else on(where, each.copy())
         for each, kind in zip(dense, kinds, strict=True)
     )
     x, y, z, old = dense
@@ -206,15 +229,15 @@ def test_alpha_beta_and_out_of_either_kind(device, rng, kinds):
 
 @pytest.mark.parametrize("alpha", [3, -(2**40) - 1, 1.0, 0.5, 2j], ids=str)
 @pytest.mark.parametrize("dtype", ["?", "i8", "f4", "c8"])
-def test_alpha_promotes_as_a_python_number_does(device, rng, alpha, dtype):
+def test_alpha_promotes_as_a_python_number_does(where, rng, alpha, dtype):
     x, y = (random_dense(rng, (4, 4), "?").astype(dtype) for _ in range(2))
-    for b in (on(device, y), sparse_on(device, y)):
-        assert_equal(spmul.matmul(sparse_on(device, x), b, alpha=alpha), alpha * (x @ y))
+    for b in (on(where, y), sparse_on(where, y)):
+        assert_equal(spmul.matmul(sparse_on(where, x), b, alpha=alpha), in_default_floats(where, alpha * (x @ y)))
 
 
 def test_strided_operands_and_outputs(rng):
     x, y = random_dense(rng, (40, 30), "f4", 0.3), random_dense(rng, (60, 70), "f4")
-    a = sparse_on("cpu", x)
+    a = sparse_on(NUMPY, x)
     for b in (y[::2, ::-2], y[:30].copy("F"), np.broadcast_to(y[0], (30, 70)), y[::-2, 3], y[:30].astype(">f4")):
         expected = x @ b
         result = a @ b
@@ -237,20 +260,20 @@ def test_numpy_arrays_that_c_cannot_read_as_they_lie():
             spmul.matmul(a, np.ones(3, np.float32), out=x)
 
 
-def test_batches_of_dense_operands(device, rng):
+def test_batches_of_dense_operands(where, rng):
     x, right, left = (random_dense(rng, shape, "f4", 0.7) for shape in ((4, 5), (2, 3, 5, 6), (2, 3, 6, 4)))
-    a, c = sparse_on(device, x), random_dense(rng, (3, 1, 6), "f4")
-    assert_equal(on(device, left) @ a, left @ x)
-    assert_equal(spmul.matmul(a, on(device, right), alpha=2, beta=3, c=on(device, c)), 2 * x @ right + 3 * c)
-    assert_equal(a @ on(device, right[:0]), x @ right[:0])
+    a, c = sparse_on(where, x), random_dense(rng, (3, 1, 6), "f4")
+    assert_equal(on(where, left) @ a, left @ x)
+    assert_equal(spmul.matmul(a, on(where, right), alpha=2, beta=3, c=on(where, c)), 2 * x @ right + 3 * c)
+    assert_equal(a @ on(where, right[:0]), x @ right[:0])
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
-def test_bias_and_activation(device, rng, activation):
+def test_bias_and_activation(where, rng, activation):
     import torch
 
     x, y, bias = (random_dense(rng, shape, "f4") / 2 for shape in ((4, 5), (5, 3), 3))
-    result = spmul.matmul(sparse_on(device, x), on(device, y), bias=on(device, bias), activation=activation)
+    result = spmul.matmul(sparse_on(where, x), on(where, y), bias=on(where, bias), activation=activation)
     options = {"approximate": "tanh"} if activation == "gelu_tanh" else {}
     function = getattr(torch.nn.functional, activation.removesuffix("_tanh"))
     expected = function(torch.from_numpy(x @ y + bias), **options).numpy()
@@ -283,13 +306,13 @@ def test_with_a_bias_out_may_be_c_and_lie_between_the_other_operands(place):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
-def test_gradients_reach_the_dense_operands(device, rng, dtype):
+def test_gradients_reach_the_dense_operands(where, rng, dtype):
     import torch
 
     matrix = random_dense(rng, (3, 4), dtype, 0.6)
-    a, dense = sparse_on(device, matrix), torch.from_numpy(matrix).to(device)
+    a, dense = sparse_on(where, matrix), torch.from_numpy(matrix).to(where.device)
     shapes = [(4, 2), (3, 2), 2, (2, 2, 3), 4]
-    leaves = [torch.tensor(rng.standard_normal(shape), device=device, requires_grad=True) for shape in shapes]
+    leaves = [torch.tensor(rng.standard_normal(shape), device=where.device, requires_grad=True) for shape in shapes]
     x, c, bias, batch, vector = leaves
 
     def gradients(*results):
@@ -302,22 +325,22 @@ def test_gradients_reach_the_dense_operands(device, rng, dtype):
         np.testing.assert_allclose(to_numpy(one), to_numpy(other), strict=True)
 
 
-def test_a_view_of_out_sees_its_new_contents(device, rng):
+def test_a_view_of_out_sees_its_new_contents(where, rng):
     x = random_dense(rng, (4, 4), "c8", 0.5)
-    a = sparse_on(device, x)
+    a = sparse_on(where, x)
     transposed = a.T
     spmul.matmul(a, a, out=a.H)
     assert_equal(a, (x @ x).conj().T)
     assert_equal(transposed, (x @ x).conj())
 
 
-def test_threads_may_share_a_matrix_from_its_first_use(device, rng):
+def test_threads_may_share_a_matrix_from_its_first_use(where, rng):
     x = random_dense(rng, (50, 50), "i1", 0.3)
-    a = sparse_on(device, x)
+    a = sparse_on(where, x)
 
     def use(dtype):
         y = np.ones((50, 3), dtype)
-        assert_equal(a.T @ on(device, y), product_of(x.T, y))
+        assert_equal(a.T @ on(where, y), product_of(x.T, y))
         assert a.nbytes > 0
 
     with ThreadPoolExecutor(8) as pool:
@@ -329,11 +352,11 @@ def test_a_product_can_be_captured_after_its_first_call(rng):
     import torch
 
     x, y = random_dense(rng, (300, 200), "f4", 0.1), random_dense(rng, (200, 8), "i2")
-    a, b = sparse_on("cuda", x), on("cuda", np.zeros_like(y))
+    a, b = sparse_on(CUDA, x), on(CUDA, np.zeros_like(y))
     a @ b
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = a @ b
-    b.copy_(on("cuda", y))
+    b.copy_(on(CUDA, y))
     graph.replay()
     assert_equal(result, x @ y)
 
@@ -383,7 +406,7 @@ def test_a_bad_argument_is_named(b, options, error, message):
 
 @pytest.mark.gpu
 def test_operands_on_different_devices_are_refused():
-    for a, b in ((sparse_on("cuda", FULL), FULL), (sparse_on("cpu", FULL), on("cuda", FULL))):
+    for a, b in ((sparse_on(CUDA, FULL), FULL), (sparse_on(NUMPY, FULL), on(CUDA, FULL))):
         with pytest.raises(spmul.DeviceError):
             a @ b
         with pytest.raises(spmul.DeviceError):

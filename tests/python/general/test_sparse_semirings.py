@@ -28,65 +28,65 @@ def expected(semiring, a, b, is_stored):
 
 @pytest.mark.parametrize("dtype", ["i1", "i4", "i8", "u2", "u8", "f2", "f4", "f8", BF16], ids=str)
 @pytest.mark.parametrize("semiring", SEMIRINGS)
-def test_each_semiring_with_a_dense_factor(device, semiring, dtype):
+def test_each_semiring_with_a_dense_factor(where, semiring, dtype):
     rng = np.random.default_rng(SEMIRINGS.index(semiring))
     a = draw(rng, (7, 9000), dtype, long_row=3)
     for width, layout in (1, "csr"), (5, "csc"):
         x = draw(rng, (width + 1, 9000), dtype, long_row=1)[1:].T.copy()
         want, _ = expected(semiring, a, x, True)
-        matrix = sparse_on(device, a, layout)
-        assert_equal(spmul.matmul(matrix, on(device, x), semiring=semiring), want)
-        assert_equal(spmul.matmul(on(device, x).T[None], matrix.T, semiring=semiring), want.T[None])
+        matrix = sparse_on(where, a, layout)
+        assert_equal(spmul.matmul(matrix, on(where, x), semiring=semiring), want)
+        assert_equal(spmul.matmul(on(where, x).T[None], matrix.T, semiring=semiring), want.T[None])
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u8", "f4"])
 @pytest.mark.parametrize("semiring", SEMIRINGS)
-def test_each_semiring_with_two_sparse_factors_and_a_mask(device, semiring, dtype):
+def test_each_semiring_with_two_sparse_factors_and_a_mask(where, semiring, dtype):
     rng = np.random.default_rng(SEMIRINGS.index(semiring))
     a, b = draw(rng, (8, 3000), dtype, long_row=3), draw(rng, (20, 3000), dtype, long_row=4).T
     want, has_term = expected(semiring, a, b, b != 0)
     keep = rng.random(want.shape) < 0.7
     keep[3, 4] = True
-    left, right = sparse_on(device, a), sparse_on(device, b)
-    for mask, stored in (None, has_term), (None, has_term), (sparse_on(device, keep, "csc"), has_term & keep):
+    left, right = sparse_on(where, a), sparse_on(where, b)
+    for mask, stored in (None, has_term), (None, has_term), (sparse_on(where, keep, "csc"), has_term & keep):
         found = spmul.matmul(left, right, semiring=semiring, mask=mask)
         assert_equal(found.values, want[stored])
         assert_equal(found.to_scipy(layout="coo").col, stored.nonzero()[1].astype(np.int32))
-    assert_equal(spmul.matmul(left, right, semiring=semiring, out=on(device, np.zeros_like(want))), want)
+    assert_equal(spmul.matmul(left, right, semiring=semiring, out=on(where, np.zeros_like(want))), want)
 
 
-def test_a_heavy_row_takes_the_semiring(device):
+def test_a_heavy_row_takes_the_semiring(where):
     rng = np.random.default_rng(0)
     a, b = rng.uniform(-1, 1, (2, 600)), rng.uniform(-1, 1, (600, 500))
-    found = spmul.matmul(sparse_on(device, a), sparse_on(device, b), semiring="min_plus", scratch_bytes=1 << 20)
+    found = spmul.matmul(sparse_on(where, a), sparse_on(where, b), semiring="min_plus", scratch_bytes=1 << 20)
     assert_equal(found, (a[:, :, None] + b).min(1))
 
 
 @pytest.mark.parametrize("dtype", ["i4", "f8"])
-def test_shortest_paths_with_negative_edges_and_nodes_out_of_reach(device, dtype):
+def test_shortest_paths_with_negative_edges_and_nodes_out_of_reach(where, dtype):
     rng = np.random.default_rng(0)
     lengths = np.triu(draw(rng, (40, 40), dtype), 1)
     far = np.iinfo(dtype).max if dtype == "i4" else np.inf
-    a, distances = sparse_on(device, lengths), on(device, np.where(np.eye(40), 0, far).astype(dtype))
+    a, distances = sparse_on(where, lengths), on(where, np.where(np.eye(40), 0, far).astype(dtype))
     for _ in range(40):
         distances = distances.clip(max=spmul.matmul(distances, a, semiring="min_plus"))
     want = sp.csgraph.bellman_ford(sp.csr_array(lengths))
     assert_equal(distances, np.where(np.isinf(want), far, want).astype(dtype))
 
 
-def test_integers_saturate_and_nan_wins(device):
-    a = sparse_on(device, np.int8([[100, 0], [0, -100]]))
-    assert_equal(spmul.matmul(a, on(device, np.int8([2, 2])), semiring="max_times"), np.int8([127, -128]))
+def test_integers_saturate_and_nan_wins(where):
+    a = sparse_on(where, np.int8([[100, 0], [0, -100]]))
+    assert_equal(spmul.matmul(a, on(where, np.int8([2, 2])), semiring="max_times"), np.int8([127, -128]))
     for semiring in SEMIRINGS:
-        found = spmul.matmul(sparse_on(device, np.ones((1, 3))), on(device, np.r_[1, np.nan, 2]), semiring=semiring)
+        found = spmul.matmul(sparse_on(where, np.ones((1, 3))), on(where, np.r_[1, np.nan, 2]), semiring=semiring)
         assert_equal(found, [np.nan])
 
 
-def test_triangles_are_counted_without_the_square(device):
+def test_triangles_are_counted_without_the_square(where):
     edges = np.random.default_rng(0).random((300, 300)) < 0.05
     edges[:, :2] = True
     lower = np.tril(edges, -1)
-    a, whole = sparse_on(device, lower), (lower | lower.T).astype(float)
+    a, whole = sparse_on(where, lower), (lower | lower.T).astype(float)
     wedges = spmul.matmul(a, a.T, mask=a, out_dtype="int64")
     assert int(wedges.sum()) == np.trace(whole @ whole @ whole) / 6
     assert wedges.nnz < a.nnz

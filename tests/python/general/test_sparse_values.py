@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import torch
 
 import spmul
+from places import CUDA
 from sparse_support import LAYOUTS, TYPES, assert_equal, on, product_of, random_dense, sparse_on, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
@@ -17,28 +18,28 @@ DENSE = np.float32([[0, 2, 0, -1], [0, 0, 0, 0], [3, 0, 4, 5]])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_values_are_in_the_order_of_sorted_csr(device, layout):
-    a = sparse_on(device, DENSE, layout)
+def test_values_are_in_the_order_of_sorted_csr(where, layout):
+    a = sparse_on(where, DENSE, layout)
     assert_equal(a.values, DENSE[DENSE != 0])
-    b = a.T.with_values(on(device, np.arange(1, 6) * 1j))
+    b = a.T.with_values(on(where, np.arange(1, 6) * 1j))
     expected = np.zeros((4, 3), complex)
     expected[DENSE.T != 0] = np.arange(1, 6) * 1j
     assert_equal(b, expected)
     assert_equal(b.H.values, expected.conj().T[DENSE != 0])
-    assert_equal(b.T @ on(device, np.ones(4)), expected.sum(0))
+    assert_equal(b.T @ on(where, np.ones(4)), expected.sum(0))
 
 
-def test_writing_to_the_values_does_not_change_a_matrix(device):
-    given = on(device, np.float32([1, 2, 3, 4, 5]))
-    a = sparse_on(device, DENSE)
+def test_writing_to_the_values_does_not_change_a_matrix(where):
+    given = on(where, np.float32([1, 2, 3, 4, 5]))
+    a = sparse_on(where, DENSE)
     b = a.with_values(given)
     a.values[:] = b.values[:] = given[:] = 0
     assert_equal(a, DENSE)
     assert_equal(b.values, np.float32([1, 2, 3, 4, 5]))
 
 
-def test_the_analysis_is_shared(device):
-    a, x = sparse_on(device, DENSE), on(device, np.ones(3, np.float32))
+def test_the_analysis_is_shared(where):
+    a, x = sparse_on(where, DENSE), on(where, np.ones(3, np.float32))
     before = a.nbytes
     a.with_values(a.values).T @ x
     assert (grown := a.nbytes) > before
@@ -47,22 +48,22 @@ def test_the_analysis_is_shared(device):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_sddmm_of_every_type_with_one_very_long_row(device, dtype):
+def test_sddmm_of_every_type_with_one_very_long_row(where, dtype):
     rng = np.random.default_rng(0)
     keep = rng.random((40, 9000)) < np.where(np.arange(40) == 7, 0.95, np.arange(40) % 3 / 900)[:, None]
-    pattern = sparse_on(device, keep)
+    pattern = sparse_on(where, keep)
     for depth in (3, 32):
         a, b = random_dense(rng, (40, depth), dtype), random_dense(rng, (9000, depth), dtype)
         rows, columns = keep.nonzero()
         expected = product_of(a[rows, None], b[columns, :, None]).ravel()
-        assert_equal(spmul.sddmm(pattern, on(device, a), on(device, b).T).values, expected)
+        assert_equal(spmul.sddmm(pattern, on(where, a), on(where, b).T).values, expected)
 
 
 @pytest.mark.parametrize("scratch_bytes", [None, 1])
-def test_a_repeated_product_gives_the_bits_of_a_first(device, scratch_bytes):
+def test_a_repeated_product_gives_the_bits_of_a_first(where, scratch_bytes):
     rng, n = np.random.default_rng(0), 12000
     rows = np.r_[np.zeros(n, int), rng.integers(1, 40, 2000), rng.integers(n, size=2 * n)]
-    a = on(device, sp.csr_array((rng.random(len(rows), np.float32), (rows, rng.integers(n, size=len(rows)))), (n, n)))
+    a = on(where, sp.csr_array((rng.random(len(rows), np.float32), (rows, rng.integers(n, size=len(rows)))), (n, n)))
     before = a.nbytes
     spmul.matmul(a, a, scratch_bytes=scratch_bytes, one_off=True)
     assert a.nbytes == before
@@ -146,11 +147,11 @@ def holding(matrix):
 
 
 @pytest.mark.parametrize("loaded", [2 * DENSE, DENSE + 1], ids=["same pattern", "more entries"])
-def test_loading_into_a_copy_leaves_a_matrix_from_a_weight_alone(device, loaded):
-    weight = torch.nn.Parameter(torch.tensor(DENSE, device=device))
+def test_loading_into_a_copy_leaves_a_matrix_from_a_weight_alone(where, loaded):
+    weight = torch.nn.Parameter(torch.tensor(DENSE, device=where.device))
     module = holding(spmul.as_sparse(weight))
     twin = copy.deepcopy(module)
-    twin.load_state_dict(holding(sparse_on(device, loaded)).state_dict())
+    twin.load_state_dict(holding(sparse_on(where, loaded)).state_dict())
     assert_equal(twin.matrix.to_dense().detach(), loaded)
     assert_equal(module.matrix.to_dense().detach(), DENSE)
 
@@ -166,22 +167,22 @@ def test_a_module_never_parts_a_matrix_from_its_parameter(convert):
 
 
 @pytest.mark.parametrize("step", ["moved", "converted", "loaded"])
-def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(device, step):
+def test_a_matrix_from_a_weight_keeps_its_forms_for_inference(where, step):
     """A matrix that reads its values from an array keeps none, and so would reorder or pack them for each product."""
     a = spmul.as_sparse(torch.nn.Parameter(torch.tensor(DENSE)))
     with torch.no_grad():
-        module = holding(sparse_on(device, DENSE))
+        module = holding(sparse_on(where, DENSE))
         module.load_state_dict(holding(a).state_dict())
-        matrix = {"moved": a.to(device), "converted": a.to(device).half(), "loaded": module.matrix}[step]
-        matrix @ torch.ones(4, dtype=torch.float32, device=device)
+        matrix = {"moved": a.to(where.device), "converted": a.to(where.device).half(), "loaded": module.matrix}[step]
+        matrix @ torch.ones(4, dtype=torch.float32, device=where.device)
         before = matrix.nbytes
-        matrix @ torch.ones(4, dtype=torch.float64, device=device)
+        matrix @ torch.ones(4, dtype=torch.float64, device=where.device)
     assert matrix.nbytes > before
 
 
 @pytest.mark.gpu
 def test_a_training_step_never_waits_and_so_can_be_captured():
-    a, x = sparse_on("cuda", DENSE), torch.ones(4, 8, device="cuda")
+    a, x = sparse_on(CUDA, DENSE), torch.ones(4, 8, device="cuda")
     values, dy = a.values, torch.ones(3, 8, device="cuda")
 
     def step():
