@@ -53,8 +53,6 @@ def _parts_of_scipy(m: Any) -> Parts:
         return Parts("coo", m.shape, m.row, m.col, m.data)
     if m.format == "csc":
         return Parts("csc", m.shape, m.indices, m.indptr, m.data)
-    if max(m.shape) > LARGEST_DIMENSION:  # The library checks this too, but only after SciPy has filled its pointers.
-        raise ArgumentError(f"the sparse matrix is {list(m.shape)}; expected sizes from 0 to {LARGEST_DIMENSION}")
     if m.format == "bsr":
         try:
             m.check_format(full_check=True)  # SciPy's conversion trusts the indices.
@@ -82,6 +80,8 @@ def _parts_of_torch(m: Any) -> Parts:
 def parts_of(m: Any) -> Parts:
     if len(m.shape) not in (1, 2):
         raise ArgumentError(f"the sparse array's shape is {tuple(m.shape)}; expected a matrix or a vector")
+    if max(m.shape) > LARGEST_DIMENSION:  # The library checks this too, but only after operands have been converted.
+        raise ArgumentError(f"the sparse matrix is {list(m.shape)}; expected sizes from 0 to {LARGEST_DIMENSION}")
     return _parts_of_scipy(m) if _is_like_scipy(m) else _parts_of_torch(m)
 
 

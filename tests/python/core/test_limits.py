@@ -64,6 +64,10 @@ def test_a_size_past_the_limit_is_refused_without_memory_or_time(tmp_path):
         *(f"spmul.{call}(ones(TOO_LARGE, 8))" for call in ("prune", "is_pruned", "compress", "as_sparse")),
         "spmul.quantize(ones(8, TOO_LARGE, dtype='f2'))",
         "spmul.linear(ones(TOO_LARGE, 8), spmul.compress(ones(0, 8)))",
+        "spmul.grouped_linear(ones(TOO_LARGE, 8), spmul.compress(ones(1, 0, 8)), np.array([1]))",
+        "spmul.sddmm(a, ones(8, TOO_LARGE), ones(TOO_LARGE, 8))",
+        *(f"spmul.matmul(sp.{layout}_array((0, TOO_LARGE)), ones(TOO_LARGE, 1))" for layout in ("csr", "coo")),
+        "spmul.matmul(spmul.as_sparse(ones(0, 8)), ones(8, TOO_LARGE), semiring='min_plus')",
         *(f"spmul.as_sparse(sp.{layout}_array((TOO_LARGE, 8)))" for layout in ("coo", "csc", "dok", "dia")),
         *(f"spmul.read_matrix('{name}')" for name in ("sparse.mtx", "dense.mtx", "band.npz")),
     )
