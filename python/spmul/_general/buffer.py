@@ -6,10 +6,10 @@ import functools
 import sys
 from itertools import islice
 from traceback import walk_stack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from spmul._core.arrays import destination, library_named
-from spmul._core.errors import ArgumentError, GradientError
+from spmul._core.errors import ArgumentError, DeviceError, GradientError
 from spmul._core.modules import imported
 from spmul._core.operand import SparseOperand
 from spmul._core.tracing import is_observed, is_tensor
@@ -74,6 +74,8 @@ class ModuleBuffer(StoredMatrix):
         matrix = self
         if _is_pytorchs(device, "dtype"):
             device, dtype = None, device
+        if str(device) == "meta":
+            raise DeviceError("a SparseMatrix cannot go to the meta device; register it once the module has memory")
         names_torch = _is_pytorchs(dtype, "dtype") or (_is_pytorchs(device, "device") and device.type != "cpu")
         if framework is None and names_torch and matrix._library.name == "numpy":
             framework = "torch"
@@ -106,6 +108,21 @@ class ModuleBuffer(StoredMatrix):
 
     def double(self) -> Self:
         return self.to(None, "float64", framework="torch")
+
+    def type(self, dtype: Any) -> Self:
+        """Takes one of PyTorch's types, or a class of tensor or its name, which also gives the device."""
+        model = library_named("torch").empty((0,), self._type, self._gpu).type(dtype)
+        return self.to(model.device, model.dtype)
+
+    def share_memory_(self) -> NoReturn:
+        """To do nothing would be wrong, since a load in one process would not reach the others."""
+        raise DeviceError(
+            "a SparseMatrix cannot be in shared memory; call share_memory_() on each of the module's tensors, "
+            "and each process will have its own copy of the matrix"
+        )
+
+    def dim(self) -> int:
+        return self._ndim
 
     def is_floating_point(self) -> bool:
         return kind_of(self._type) == Kind.real

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import numbers
+import sys
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from spmul._core.arrays import Array, device_name, find_library, library_named
@@ -42,9 +43,18 @@ class SparseMatrix(ModuleBuffer):
         """The same pattern, with the values converted as the matrix's library converts them."""
         return algebra.converted(self, general_type(dtype, "dtype"))
 
-    def sum(self, axis: int | None = None) -> Array:
-        """The sum of all entries, or a dense vector of the sums along an axis. Integers are summed in 64 bits."""
-        return algebra.total(self, axis)
+    def sum(self, axis: int | None = None, *, dtype: Any = None, out: None = None) -> Array:
+        """The sum of all entries, or a dense vector of the sums along an axis. Integers are summed in 64 bits.
+
+        With `dtype`, the entries are converted to it first, and the result has it. `out` is here for `numpy.sum`.
+        """
+        if out is not None:
+            raise algebra.left_to_scipy("sums into out")
+        if dtype is None:
+            return algebra.total(self, axis)
+        matrix = self.astype(dtype)
+        total = algebra.total(matrix, axis)
+        return total.to(matrix.dtype) if is_tensor(total) else total.astype(matrix.dtype)
 
     def diagonal(self, k: int = 0) -> Array:
         """The elements at (i, i + k), as a dense vector."""
@@ -64,6 +74,14 @@ class SparseMatrix(ModuleBuffer):
 
     def __truediv__(self, other: Any) -> SparseMatrix:
         return algebra.divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> NoReturn:
+        raise algebra.left_to_scipy("division by a sparse array")
+
+    def __floordiv__(self, other: Any) -> NoReturn:
+        raise algebra.left_to_scipy("floor division or remainders")
+
+    __rfloordiv__ = __mod__ = __rmod__ = __floordiv__
 
     def __neg__(self) -> SparseMatrix:
         return algebra.multiply(self, -1)
@@ -103,12 +121,17 @@ class SparseMatrix(ModuleBuffer):
     def __pow__(self, exponent: Any) -> NoReturn:
         raise algebra.left_to_scipy("powers")
 
+    __rpow__ = __pow__
+
     def __abs__(self) -> NoReturn:
         raise algebra.left_to_scipy("abs")
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
-        def __getattr__(self, name: str) -> NoReturn:
+        def __getattr__(self, name: str) -> Any:
+            # A module calls size() to report a failed load. To any other caller it might be SciPy's count of entries.
+            if name == "size" and sys._getframe(1).f_code.co_name == "_load_from_state_dict":
+                return lambda: self.shape
             raise AttributeError(f"a SparseMatrix has no {name!r}; for SciPy's other methods, call to_scipy()")
 
     def matvec(self, x: Array) -> Array:

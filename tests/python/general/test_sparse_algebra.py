@@ -49,6 +49,13 @@ def test_a_total_of_bfloat16_is_rounded_once(where):
     assert total.dtype == on(where, np.ones(1, BF16)).dtype
 
 
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("dtype", [None, "?", "i1", "u2", "f2", "c16"])
+def test_numpys_sum_takes_it_with_any_type(where, axis, dtype):
+    dense = np.array([[100.5, 0, 100.5], [0, 0, 60.5]])
+    assert_equal(np.sum(on(where, sp.csc_array(dense)), axis, dtype)[None], dense.sum(axis, dtype)[None])
+
+
 def test_the_sums_of_a_scipy_matrix_broadcast():
     m = sp.csr_matrix([[1.0, 3], [0, 2]])
     assert_equal(spmul.as_sparse(m) / m.sum(1), np.array([[0.25, 0.75], [0, 1]]))
@@ -62,6 +69,14 @@ def test_the_sums_of_a_scipy_matrix_broadcast():
         lambda a: a**2,
         lambda a: a.tolil(),
         lambda a: a / a,
+        lambda a: 2 / a,
+        lambda a: np.ones(2) / a,
+        lambda a: a // 2,
+        lambda a: 2 // a,
+        lambda a: a % 2,
+        lambda a: 2**a,
+        lambda a: a.size,
+        lambda a: np.sum(a, 0, out=np.zeros(2)),
         lambda a: a == 0,
         lambda a: a != a.T,
         lambda a: a > 0,

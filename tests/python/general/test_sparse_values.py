@@ -156,7 +156,40 @@ def test_loading_into_a_copy_leaves_a_matrix_from_a_weight_alone(where, loaded):
     assert_equal(module.matrix.to_dense().detach(), DENSE)
 
 
-@pytest.mark.parametrize("convert", [torch.nn.Module.double, lambda module: module.to(torch.float64)])
+@pytest.mark.parametrize("kind", [torch.float64, torch.DoubleTensor, "torch.DoubleTensor"], ids=repr)
+def test_a_module_takes_a_type_as_its_tensors_do(device, kind):
+    module = Graph(DENSE).to(device).type(kind)
+    for matrix in (module.fixed, module.learnt):
+        assert (matrix.dtype, matrix.device) == (torch.float64, module.weights.device)
+    module.weights.data *= 2
+    assert_equal(module(module.weights.new_ones(4)).detach(), 2 * DENSE.T @ DENSE @ np.ones(4))
+
+
+def test_a_memory_format_is_for_the_modules_tensors():
+    module = torch.nn.Sequential(Graph(DENSE), torch.nn.Conv2d(2, 2, 2))
+    module.to(torch.float64, memory_format=torch.channels_last)
+    assert module[1].weight.is_contiguous(memory_format=torch.channels_last)
+    assert_equal(module[0].fixed, DENSE.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [(torch.nn.Module.share_memory, "cannot be in shared memory"), (lambda m: m.to("meta"), "cannot go to the meta")],
+)
+def test_a_module_says_where_its_matrix_cannot_go(call, message):
+    with pytest.raises(spmul.DeviceError, match=message):
+        call(holding(spmul.as_sparse(DENSE)))
+
+
+def test_a_failed_load_gives_its_cause():
+    state = Graph(DENSE).state_dict() | {"learnt": spmul.as_sparse(np.ones((4, 3)))}
+    with pytest.raises(RuntimeError, match=r'"learnt".*source has 12 entries; expected 5'):
+        Graph(DENSE).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.nn.Module.double, lambda module: module.to(torch.float64), lambda module: module.type(torch.half)]
+)
 def test_a_module_never_parts_a_matrix_from_its_parameter(convert):
     a, parent = spmul.as_sparse(torch.tensor(DENSE)), torch.nn.Module()
     parent.weights = torch.nn.Parameter(a.values)
