@@ -33,7 +33,8 @@ def assert_identical(model, expected):
     ours, theirs = model.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
-        assert tensor.dtype == theirs[name].dtype and torch.equal(tensor.cpu().float(), theirs[name].float()), name
+        assert tensor.dtype == theirs[name].dtype, name
+        assert torch.equal(tensor.cpu().float(), theirs[name].cpu().float()), name
 
 
 def tensors_in(folder):
