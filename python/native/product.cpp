@@ -64,6 +64,12 @@ Dense compact(const Strided& slice) {
   return matrix;
 }
 
+/// A scale has size 1 along the axis that it is not for, even if the result is empty there.
+Dense compact_scale(Strided slice, int other_axis) {
+  slice.shape[other_axis] = 1;
+  return compact(slice);
+}
+
 bool is_same_view(const Strided& a, const Strided& b) {
   for (int axis = 0; axis < a.ndim(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
@@ -300,8 +306,8 @@ void Product::select_operands(Part part) {
     return operand ? std::optional(compact(part(*operand))) : std::nullopt;
   };
   options_.bias = select(bias_);
-  options_.col_scale = select(feature_scale_);
-  options_.row_scale = select(token_scale_);
+  if (feature_scale_) options_.col_scale = compact_scale(part(*feature_scale_), -2);
+  if (token_scale_) options_.row_scale = compact_scale(part(*token_scale_), -1);
   options_.c = select(c_);
   options_.beta_scale = select(beta_scale_);
   options_.residual = select(residual_);

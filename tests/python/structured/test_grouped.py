@@ -63,6 +63,14 @@ def test_the_whole_epilogue_in_each_library(place, rng):
     assert_equal(out, looped(x, w, ends, finish))
 
 
+@pytest.mark.parametrize(("rows", "features"), [(0, 8), (5, 0)])
+def test_an_empty_result_may_have_scales(place, rng, rows, features):
+    x, w = place.put(integers(rng, rows, 16), np.float16), np.zeros((2, features, 16), np.float32)
+    scales = {"weight_scale": place.put(integers(rng, features)), "input_scale": place.put(integers(rng, rows))}
+    grouped = spmul.grouped_linear(x, place.pack(w, np.float16), place.put(np.array([0, rows])), **scales)
+    assert grouped.shape == spmul.linear(x, place.pack(w[0], np.float16), **scales).shape == (rows, features)
+
+
 @pytest.mark.parametrize("ends", [[5, 3, 8], [2, 4, 9], [-1, 4, 8], [2, 2**31 - 1, 8], [2, 4, 2**40]])
 def test_bad_ends_raise_on_the_cpu_and_give_nan_on_a_gpu(device, ends):
     x = torch.ones(8, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
