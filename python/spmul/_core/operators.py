@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, GradientError
-from spmul._core.tracing import needs_gradient
+from spmul._core.tracing import is_observed, needs_gradient
 
 _library = torch.library.Library("spmul", "DEF")
 _DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
@@ -180,6 +181,23 @@ def define_product(schema: str, kind: Callable[..., Product], *tags: torch.Tag) 
     operator: Any = define(schema, kind, *tags)
     _library.impl(operator, _AutogradKernel(operator, kind).dispatch, "Autograd", with_keyset=True)
     return operator  # type: ignore[no-any-return]
+
+
+def skip_dispatcher(operator: Any, kind: Callable[..., Product]) -> None:
+    """Has a call from Python, as in Inductor's code, go straight to the kernel if no derivative is wanted.
+
+    The dispatcher would convert each argument to C++ and back, only for the autograd kernel to find nothing to do.
+    """
+    dispatch = vars(operator)["_op"]
+
+    def call_directly(*arguments: Any, **named: Any) -> Tensor:
+        given = (*arguments, *named.values()) if named else arguments
+        is_plain = arguments and type(x := arguments[0]) is Tensor and not (x.is_meta or has_torch_function(given))
+        if not is_plain or is_observed() or _AutogradKernel.has_seen_dual_level or wants_derivative(*given):
+            return dispatch(*arguments, **named)  # type: ignore[no-any-return]
+        return kind(*arguments, **named).run()
+
+    vars(operator)["_op"] = call_directly
 
 
 def not_tensors() -> GradientError:

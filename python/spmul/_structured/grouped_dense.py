@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spmul._core.operators import define_product
+from spmul._core.operators import define_product, skip_dispatcher
 
 _ALIGNMENT = 8  # Elements in 16 bytes of the narrowest type.
 
@@ -98,3 +98,4 @@ class _Outer(NamedTuple):
 
 dense_grouped_linear = define_product("dense_grouped_linear(Tensor x, Tensor weight, Tensor ends) -> Tensor", _Linear)
 _grouped_outer = define_product("grouped_outer(Tensor left, Tensor right, Tensor ends) -> Tensor", _Outer)
+skip_dispatcher(dense_grouped_linear, _Linear)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from spmul import _native
 from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError, GradientError
-from spmul._core.operators import define_product, wants_derivative
+from spmul._core.operators import define_product, skip_dispatcher, wants_derivative
 from spmul._core.tracing import is_observed
 from spmul._structured.epilogue import checked_operand, finish, result_width
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
@@ -108,6 +108,7 @@ _grouped_linear = define_product(
     " ScalarType? wide=None) -> Tensor",
     Grouped,
 )
+skip_dispatcher(_grouped_linear, Grouped)
 
 
 def _has_epilogue(call: Grouped) -> bool:

@@ -15,7 +15,7 @@ from spmul import _native
 from spmul._core.activation import Activation
 from spmul._core.arrays.torch_library import TYPES
 from spmul._core.errors import ArgumentError
-from spmul._core.operators import define, define_product
+from spmul._core.operators import define, define_product, skip_dispatcher
 from spmul._structured.epilogue import result_tangent, result_width, slopes, sums_gradient
 from spmul._structured.plan import Plan
 from spmul._structured.settings import settings
@@ -207,3 +207,4 @@ structured_matmul = define_product(
     " str? plan=None, bool records_stream=False, bool gated=False, Tensor? residual=None) -> Tensor",
     _Matmul,
 )
+skip_dispatcher(structured_matmul, _Matmul)

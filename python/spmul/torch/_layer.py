@@ -167,7 +167,7 @@ class SparseLinear(nn.Linear):
         self._overwrite(self._storage.rewritten(self._held(), weight))
 
     def _held(self) -> Held:
-        if not self._storage.options.trainable:
+        if not self._storage.trainable:
             if torch.compiler.is_compiling():
                 admit_subclasses()
                 _fusion.install()
@@ -190,7 +190,7 @@ class SparseLinear(nn.Linear):
 
     @property
     def trainable(self) -> bool:
-        return self._storage.options.trainable
+        return self._storage.trainable
 
     @property
     def quantized(self) -> torch.dtype | None:
@@ -245,15 +245,14 @@ class SparseLinear(nn.Linear):
     def _multiply(self, x: Tensor, bias: Tensor | None, *epilogue: Any) -> Tensor:
         storage = self._storage
         held: Held = self._buffers
-        (rows, cols), format = storage.shape, storage.options.format
-        packed, scale = held["_packed"], held["weight_scale"]
+        (rows, cols), packed, scale = storage.shape, held["_packed"], held["weight_scale"]
         return _ops.multiply(
-            x, packed, rows, cols, storage.values, bias, scale, format.bits, format.group_size, *epilogue
+            x, packed, rows, cols, storage.values, bias, scale, storage.bits, storage.group_size, *epilogue
         )
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         storage = self._storage
-        if not storage.options.trainable and _tracing.is_plain_call(x, bias):
+        if not storage.trainable and _tracing.is_plain_call(x, bias):
             return self._multiply(x, bias)
         if not isinstance(x, Tensor):
             raise DTypeError(f"input is a {type(x).__name__}; expected a tensor")

@@ -75,6 +75,8 @@ def empty_product(x: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor
 
 
 def weight_gradient(dy: Tensor, x: Tensor) -> Tensor:
+    if x.dim() == 2:
+        return torch.mm(dy.t(), x)
     tokens = math.prod(x.shape[:-1])
     return dy.reshape(tokens, dy.shape[-1]).T @ x.reshape(tokens, x.shape[-1])
 

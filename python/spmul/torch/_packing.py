@@ -1,5 +1,6 @@
 """The operators that pack a dense weight. None waits for the GPU, so a CUDA graph can capture them."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,13 @@ from spmul.torch import _transposable
 _TWO_OF_FOUR = 0
 
 
+@functools.lru_cache(maxsize=1024)
+def _packed_bytes(dtype: torch.dtype, *shape: int) -> int:
+    return _native.packed_bytes(TYPES[dtype], shape, _TWO_OF_FOUR, 0, 0)
+
+
 def empty_packed(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    size = _native.packed_bytes(TYPES[dtype], [*map(int, shape)], _TWO_OF_FOUR, 0, 0)
-    return torch.empty(size, dtype=torch.uint8, device=beside.device)
+    return torch.empty(_packed_bytes(dtype, *map(int, shape)), dtype=torch.uint8, device=beside.device)
 
 
 def as_weight(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> _native.Weight:
@@ -51,15 +56,15 @@ def _empty_both_ways(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> tuple[
     return empty_packed(weight, weight.shape, dtype), empty_packed(weight, weight.shape[::-1], dtype)
 
 
-def pack_both_ways(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """As `pack_masked`, with the transpose. That is of use only if `is_transposable(mask)` says so afterwards."""
+def _pack_both_ways(weight: Tensor, mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `pack_masked`, with the transpose. That is of use only if `is_transposable` says so of it afterwards."""
     (rows, cols), (packed, transposed) = weight.shape, _empty_both_ways(weight, mask, dtype)
     outputs = as_weight(packed, (rows, cols), dtype), as_weight(transposed, (cols, rows), dtype)
     overfull = _native.compress_masked(weight, mask, *outputs)
-    if _transposable.can_ask(mask):
-        _transposable.record(mask, overfull)
+    if _transposable.can_ask(transposed):
+        _transposable.record(transposed, overfull)
     return packed, transposed
 
 
-traced_pack_both_ways = torch.library.custom_op("spmul::pack_both_ways", pack_both_ways, mutates_args=())
+traced_pack_both_ways = torch.library.custom_op("spmul::pack_both_ways", _pack_both_ways, mutates_args=())
 traced_pack_both_ways.register_fake(_empty_both_ways)

@@ -26,7 +26,7 @@ def packed_product(
     storage: Storage, held: Held, x: Tensor, ends: Tensor, bias: Tensor | None, activation: str | None, gated: bool
 ) -> Tensor:
     """`grouped_linear` with a frozen storage's weight. x is converted to the weight's type, and the result to x's."""
-    format, wide = storage.options.format, x.dtype if storage.options.quantize else None
+    wide = x.dtype if storage.values.itemsize == 1 else None
     out_dtype = x.dtype if wide or x.dtype == storage.values else torch.float32
     call = Grouped(
         x if wide else x.to(storage.values),
@@ -39,8 +39,8 @@ def packed_product(
         held["weight_scale"],
         gated=gated,
         activation=activation,
-        bits=format.bits,
-        group_size=format.group_size,
+        bits=storage.bits,
+        group_size=storage.group_size,
         wide=wide,
     )
     return grouped_operator.multiply(call).to(x.dtype)

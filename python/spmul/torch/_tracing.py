@@ -50,6 +50,8 @@ def is_transformed() -> bool:
 
 
 def autocast_type(x: Tensor) -> torch.dtype | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
     kind = x.device.type
     is_cast = kind != "meta" and x.is_floating_point() and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_cast else None

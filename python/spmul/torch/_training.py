@@ -4,18 +4,26 @@ Of a step's three products, the forward one is sparse. That for the gradient of 
 2:4. The weight's gradient is a dense product, masked afterwards.
 """
 
-from collections.abc import Container, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from spmul import _native
-from spmul._core.operators import define, define_product, run_with_derivatives
+from spmul._core.operators import define, define_product, skip_dispatcher
+from spmul._structured.settings import settings
 from spmul.torch import _packing, _tracing, _transposable
 from spmul.torch._input_gradient import is_final, times_transposed
 from spmul.torch._ops import empty_product, expand, multiply, weight_gradient
+
+
+def _masked_weight_gradient(dy: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+    # A Conv1D's weight and mask lie by columns, and its gradient is best laid out as they are.
+    gradient = weight_gradient(dy, x) if mask.is_contiguous() else weight_gradient(x, dy).T
+    _native.apply_mask(gradient, mask, gradient)
+    return gradient
 
 
 class _MaskedInputGradient(NamedTuple):
@@ -27,7 +35,7 @@ class _MaskedInputGradient(NamedTuple):
     transposed: Tensor
 
     def run(self) -> Tensor:
-        if _transposable.is_transposable(self.mask):
+        if _transposable.is_transposable(self.transposed):
             return times_transposed(self.dy, self.transposed, *self.weight.shape)
         masked = torch.empty_like(self.weight, dtype=self.dy.dtype)
         rounded = self.weight if self.weight.dtype == masked.dtype else masked.copy_(self.weight)
@@ -92,10 +100,7 @@ class _PrunedLinear(NamedTuple):
     def _weight_gradient(self, dy: Tensor) -> Tensor:
         if self.mask is None or _tracing.needs_operator(dy) or not is_final(dy):
             return self._masked(weight_gradient(dy, self.x))
-        # A Conv1D's weight and mask lie by columns, and its gradient is best laid out as they are.
-        gradient = weight_gradient(dy, self.x) if self.mask.is_contiguous() else weight_gradient(self.x, dy).T
-        _native.apply_mask(gradient, self.mask, gradient)
-        return gradient
+        return _masked_weight_gradient(dy, self.x, self.mask)
 
     def _input_gradient(self, dy: Tensor) -> Tensor:
         if self.mask is not None and self.transposed is not None and is_final(dy):
@@ -114,6 +119,47 @@ _pruned_linear = define_product(
     " Tensor? packed=None, Tensor? transposed=None) -> Tensor",
     _PrunedLinear,
 )
+skip_dispatcher(_pruned_linear, _PrunedLinear)
+
+
+class _EagerStep(torch.autograd.function._SingleLevelFunction):
+    """`_PrunedLinear` for plain tensors that nothing observes. The general rules would cost the host twice as much."""
+
+    apply: Callable[..., Tensor]
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor, dtype: torch.dtype, transposes: bool
+    ) -> Tensor:
+        (rows, cols), (wants_x, wants_weight, *_) = weight.shape, ctx.needs_input_grad
+        kept = packed = _packing.empty_packed(weight, (rows, cols), dtype)
+        forwards, backwards = _packing.as_weight(packed, (rows, cols), dtype), None
+        if transposes:
+            kept = _packing.empty_packed(weight, (cols, rows), dtype)
+            backwards = _packing.as_weight(kept, (cols, rows), dtype)
+        overfull = _native.compress_masked(weight, mask, forwards, backwards)
+        ctx.dtype, ctx.answer = dtype, _transposable.Answer(overfull) if transposes else None
+        y: Tensor = _native.linear(x, forwards, settings(None, dtype, None, False, None), bias, None, None, None)
+        ctx.save_for_backward(x if wants_weight else None, mask, *((weight, kept) if wants_x else (None, None)))
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 6
+        (x, mask, weight, kept), answer = ctx.saved_tensors, ctx.answer
+        wants_x, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        call = _PrunedLinear(x, weight, None, mask, ctx.dtype, *((kept, None) if answer is None else (None, kept)))
+        is_plain = not _tracing.needs_operator(dy) and is_final(dy)
+        dx = dw = None
+        if wants_weight:  # First, so that the GPU has work while the host waits for the answer.
+            dw = _masked_weight_gradient(dy, x, mask) if is_plain else call._weight_gradient(dy)
+        if is_plain and answer is not None and _transposable.can_ask(kept) and answer.wait():
+            dx = times_transposed(dy, kept, *weight.shape)
+        elif wants_x:
+            dx = call._input_gradient(dy)
+        return dx, dw, dy if wants_bias else None, None, None, None
 
 
 def masked_linear(
@@ -133,8 +179,4 @@ def masked_linear(
             both = _packing.traced_pack_both_ways(weight.detach(), mask, dtype)
             return _pruned_linear(x, weight, bias, mask, dtype, *both)
         return _pruned_linear(x, weight, bias, mask, dtype)
-    if transposes and _transposable.can_ask(mask):
-        packed, transposed = _packing.pack_both_ways(weight.detach(), mask, dtype)
-    else:
-        packed, transposed = _packing.pack_masked(weight, mask, dtype), None
-    return run_with_derivatives(_PrunedLinear(x, weight, bias, mask, dtype, packed, transposed))
+    return _EagerStep.apply(x, weight, bias, mask, dtype, transposes and _transposable.can_ask(mask))

@@ -2,10 +2,12 @@
 
 PyTorch does not count every write to a mask or a buffer, so an answer is good for one pass only. The forward pass has a
 kernel find it, and the backward pass reads it. The host then waits for that kernel alone, which has usually long ended.
+
+A trainable layer's answer goes with the packed transpose that the same kernel wrote. So a pass that was replayed from a
+CUDA graph, and recorded nothing, finds no other pass's answer.
 """
 
 import weakref
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,22 +15,29 @@ from torch import Tensor
 _OVERFULL_COLUMN = 2
 
 
-@dataclass
-class _Answer:
-    overfull: Tensor  # On the host, once `copied` has happened.
-    copied: torch.cuda.Event | None
-    version: int
-    was_refused: bool = False
+class Answer:
+    """What a kernel on the current stream is finding out."""
+
+    def __init__(self, overfull: Tensor, version: int = 0) -> None:
+        self.version, self.was_refused = version, False
+        self._overfull = overfull.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream(overfull.get_device()).record_event() if overfull.is_cuda else None
+
+    def wait(self) -> bool:
+        if self._copied is not None:
+            self._copied.synchronize()
+        self.was_refused = bool(int(self._overfull) & _OVERFULL_COLUMN)
+        return not self.was_refused
 
 
-_answers: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, _Answer]] = weakref.WeakKeyDictionary()
+_answers: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Answer]] = weakref.WeakKeyDictionary()
 
 
 def _place(pattern: Tensor) -> object:
     return pattern.storage_offset(), pattern.shape, pattern.stride()
 
 
-def _latest(pattern: Tensor) -> _Answer | None:
+def _latest(pattern: Tensor) -> Answer | None:
     return _answers.get(pattern.untyped_storage(), {}).get(_place(pattern))
 
 
@@ -38,19 +47,12 @@ def can_ask(pattern: Tensor) -> bool:
 
 
 def record(pattern: Tensor, overfull: Tensor) -> None:
-    """`pattern` is a mask or a packed weight, and `overfull` is what a kernel is finding out about it."""
-    on_host = overfull.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(overfull.device).record_event() if overfull.is_cuda else None
-    _answers.setdefault(pattern.untyped_storage(), {})[_place(pattern)] = _Answer(on_host, copied, pattern._version)
+    """`pattern` is a packed weight or its transpose, and `overfull` is what a kernel is finding out about it."""
+    _answers.setdefault(pattern.untyped_storage(), {})[_place(pattern)] = Answer(overfull, pattern._version)
 
 
 def is_transposable(pattern: Tensor) -> bool:
-    if not can_ask(pattern) or (answer := _latest(pattern)) is None:
-        return False
-    if answer.copied is not None:
-        answer.copied.synchronize()
-    answer.was_refused = bool(int(answer.overfull) & _OVERFULL_COLUMN)
-    return not answer.was_refused
+    return can_ask(pattern) and (answer := _latest(pattern)) is not None and answer.wait()
 
 
 def was_refused(pattern: Tensor) -> bool:

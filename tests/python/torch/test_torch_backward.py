@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from spmul import _native
-from spmul.torch import SparseLinear
+from spmul.torch import SparseLinear, _transposable
 from torch_support import assert_same, pruned_linear, whole_numbers
 
 each_kind = pytest.mark.parametrize("trainable", [False, True])
@@ -91,6 +91,21 @@ def test_a_call_through_the_operator_takes_no_answer_about_an_older_weight(devic
             return layer(x)
 
     assert_right(gradients(counted, layer, after), after)
+
+
+def test_a_replayed_forward_pass_takes_no_answer_about_an_older_mask(device, monkeypatch):
+    """A CUDA graph runs the kernels and records no answer, and the backward pass may still be eager."""
+    (layer, before), (other, after) = (pair(method, True, device) for method in ("tile", "strip"))
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_right(gradients(run, layer, before), before)
+    overwrite(layer, other)
+
+    def replayed(x):
+        with monkeypatch.context() as patch:
+            patch.setattr(_transposable, "can_ask", lambda pattern: False)
+            return run(x)
+
+    assert_right(gradients(replayed, layer, after), after)
 
 
 @pytest.mark.parametrize("method", ["tile", "strip"])

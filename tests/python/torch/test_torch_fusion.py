@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import spmul
 from fusing import GATED, PLAIN, RESIDUAL, compiled, steps_of
+from spmul._core import operators
 from spmul.torch import SparseLinear, _ops, sparsify
 from spmul.torch._fusion import tokens
 from torch_support import assert_same
@@ -65,6 +66,12 @@ def test_a_layer_refuses_options_that_do_not_fit(is_tracked):
 def test_a_residual_may_be_fp8(is_tracked):
     layer, x, r = layer_of(), torch.randn(3, 16, requires_grad=is_tracked), torch.randn(12).to(torch.float8_e4m3fn)
     torch.testing.assert_close(layer(x, residual=r), layer(x) + r.float())
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("tokens", [(0,), (2, 0), (0, 2)], ids=str)
+def test_no_tokens_give_an_empty_result(device, kind, tokens):
+    assert layer_of(device=device, **kind)(torch.empty(*tokens, 16, device=device)).shape == (*tokens, 12)
 
 
 def test_an_adapter_cannot_add_its_update_after_the_activation():
@@ -204,6 +211,23 @@ def test_a_fused_product_passes_neither_autograd_nor_the_dispatcher(monkeypatch)
     assert not {"dispatch", "run"} & callers_of_kernels(monkeypatch, lambda: _ops.fused_linear(*operands))
     with pytest.raises(spmul.GradientError):
         _ops.fused_linear(x.requires_grad_(), *operands[1:])
+
+
+@pytest.mark.parametrize("case", ["trainable", "linear", "grouped_linear"])
+def test_other_compiled_products_pass_no_autograd_either(monkeypatch, case):
+    monkeypatch.setattr(operators._AutogradKernel, "has_seen_dual_level", False)
+    w, stack = (spmul.compress(spmul.prune(torch.randn(*shape, 12, 16))) for shape in [(), (2,)])
+    x, ends = torch.randn(4, 16), torch.tensor([1, 4])
+    run = {
+        "trainable": layer_of(trainable=True),
+        "linear": lambda x: spmul.linear(x, w),
+        "grouped_linear": lambda x: spmul.grouped_linear(x, stack, ends),
+    }[case]
+    fast = torch.compile(run, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert_same(fast(x), run(x))
+        callers = callers_of_kernels(monkeypatch, lambda: fast(x))
+    assert "run" in callers and "dispatch" not in callers
 
 
 class Block(nn.Module):

@@ -32,6 +32,12 @@ class Storage(abc.ABC):
     dtype: torch.dtype  # of the layer's inputs and outputs
     values: torch.dtype  # of the weight that the kernels read
 
+    def __post_init__(self) -> None:
+        # A call reads these copies. Layers share their options, and compiled code would check that they still do, in
+        # Python, for each layer at each call.
+        self.trainable = self.options.trainable
+        self.bits, self.group_size = self.options.format.bits, self.options.format.group_size
+
     @abc.abstractmethod
     def from_dense(self, weight: Tensor) -> Held:
         """Checks the pattern of a floating-point weight, and rounds it."""

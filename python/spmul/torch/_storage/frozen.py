@@ -54,11 +54,11 @@ class Frozen(Storage):
         return Stored(weight, held["weight_scale"][rows] if self.options.quantize else None)
 
     def linear(self, held: Held, x: Tensor, bias: Tensor | None, is_autocast: bool) -> Tensor:
-        packed, values, format = held["_packed"], self.values, self.options.format
+        packed, values = held["_packed"], self.values
         if is_autocast and x.dtype != values and type(self) is Frozen:  # The others convert x instead.
             packed, values = _packing.pack(self._expand(held).to(x.dtype)), x.dtype
         rows, cols = self.shape
-        return _ops.linear(x, packed, rows, cols, values, bias, held["weight_scale"], format.bits, format.group_size)
+        return _ops.linear(x, packed, rows, cols, values, bias, held["weight_scale"], self.bits, self.group_size)
 
 
 class EightBit(Frozen):
