@@ -154,7 +154,7 @@ void pack_both_ways(const TwoWayPacking& call) {
                         ? pack_tile<float>
                         : (call.packed.type == Type::bf16 ? pack_tile<Bf16> : pack_tile<Fp16>);
   std::atomic<int> overfull{0};
-  parallel_for(call.packed.batches * down, [&](std::int64_t task, int) {
+  parallel_for(across == 0 ? 0 : call.packed.batches * down, [&](std::int64_t task, int) {
     int found = 0;
     for (std::int64_t i = 0; i < across; ++i)
       found |= pack(call, {task / down, task % down * tile_size, i * tile_size});

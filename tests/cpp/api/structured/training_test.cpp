@@ -2,6 +2,7 @@
 #include "spmul/training.hpp"
 
 #include "reference/structured/backend.hpp"
+#include "support/fuzz.hpp"
 #include "support/matrix.hpp"
 
 namespace spmul::test {
@@ -32,12 +33,12 @@ class Training : public DeviceTest {
   /// Calls body(random, weight, mask). A mask is 2:4 both ways, with some gaps, but for the strays that half have.
   template <class Body>
   static void for_each_weight(Body body) {
-    for (std::uint32_t seed = 0; seed < 60 && !HasFailure(); ++seed) {
+    fuzz(60, [&](int seed) {
       Random random(seed);
       const Type type = random.pick({Type::fp16, Type::bf16, Type::fp32});
       const Shape shape{random.pick({0, 1, 7, 64, 130, 136, 200}), random.pick({1, 6, 64, 72, 133, 264}),
                         random.pick({1, 1, 2})};
-      SCOPED_TRACE(concat("seed ", seed, ": ", type, ' ', shape.rows, " x ", shape.cols));
+      SCOPED_TRACE(concat(type, ' ', shape.rows, " x ", shape.cols));
       Matrix weight(GetParam(), type, shape, draw_layout(random));
       weight.fill([&](auto...) {
         return random.one_in(20) ? random.pick<double>({0, -0.0, INFINITY, 1e-7}) : 100 * random.real();
@@ -53,7 +54,7 @@ class Training : public DeviceTest {
       if (strays == 2)
         mask.for_each([&](auto b, auto r, auto c) { mask.host_view().at<std::uint8_t>(b, r, c) = c % 2; });
       body(random, weight, mask.upload());
-    }
+    });
   }
 
   static Layout draw_layout(Random& random) { return static_cast<Layout>(random.between(0, 4)); }
@@ -131,6 +132,13 @@ TEST_P(Training, OperandsThatDoNotFitAreRefused) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Training, testing::Values(host));
 INSTANTIATE_TEST_SUITE_P(Gpu, Training, testing::Values(gpu()));
+
+TEST(Transpose, AnEmptyWeightTakesNoTimeHoweverLongItsOtherAxes) {
+  constexpr std::int64_t longest = api::largest_dimension;
+  std::int32_t overfull = 7;
+  transpose({nullptr, 0, Type::bf16, host, longest, 0, Pattern::two_of_four, longest}, {}, &overfull);
+  EXPECT_EQ(overfull, 0);
+}
 
 }  // namespace
 }  // namespace spmul::test
