@@ -52,6 +52,8 @@ TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
       {[](Call& c) { c.options.workspace_bytes = 16; }, SPMUL_ERROR_ARGUMENT, "aligned to 16"},
       {[](Call& c) { c.options.workspace = c.x.data, c.options.workspace_bytes = 16; }, SPMUL_ERROR_ARGUMENT,
        "workspace overlaps x"},
+      {[](Call& c) { c.options.workspace = c.x.data, c.options.workspace_bytes = (1ULL << 56) + 1; },
+       SPMUL_ERROR_ARGUMENT, "at most 2^56"},
       {[](Call& c) { c.options.struct_size = 0; }, SPMUL_ERROR_ARGUMENT, "struct_size"},
   };
   EXPECT_EQ(Call().linear(), SPMUL_SUCCESS);
