@@ -1,6 +1,7 @@
 // What the front door refuses.
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "api/general/entries.hpp"
 #include "support/fuzz.hpp"
@@ -62,6 +63,16 @@ TEST_P(GeneralArguments, TheFirstBadIndexIsNamed) {
   }
 }
 
+TEST_P(GeneralArguments, TooManyEntriesAreRefusedUnread) {
+  const Arrays arrays(device, Type::fp32, entries, {spmul::Layout::coo});
+  const Matrix b = make_dense(device, Type::fp32, identity(4)), d = make_dense(device, Type::fp32, entries);
+  SparseArrays vast = arrays.view();
+  vast.entries = (1LL << 48) + 1;
+  for (Array* array : {&vast.row_indices, &vast.col_indices, &vast.values}) array->bytes = SIZE_MAX;
+  EXPECT_TRUE(is_refused(Status::argument, "2^48", [&] { (void)SparseMatrix(vast); }));
+  EXPECT_TRUE(is_refused(Status::argument, "2^48", [&] { multiply_arrays(vast, b.dense(), d.dense()); }));
+}
+
 /// Overwrites one element of an array of indices.
 void damage_index(const SparseArrays& arrays, const Buffer& indices, Random& random) {
   const int width = size_of(arrays.index_type), count = static_cast<int>(indices.size()) / width;
@@ -93,13 +104,19 @@ TEST_P(GeneralArguments, DamagedIndicesAreAcceptedOnlyIfStillValid) {
     for (int changes = random.between(1, 2); changes > 0; --changes) {
       damage_index(view, random.one_in(2) ? arrays.row_indices() : arrays.col_indices(), random);
     }
+    const Entries x = full({shape.cols, random.pick({1, 3})}, [&] { return small_number(random, Type::int32); });
+    const Matrix b = make_dense(device, Type::int32, x), d = make_dense(device, Type::int32, {shape.rows, x.cols});
+    const auto multiply_in_place = [&] { multiply_arrays(view, b.dense(), d.dense()); };
     if (indices_are_valid(view, arrays.row_indices(), shape.rows, view.layout == spmul::Layout::csr) &&
         indices_are_valid(view, arrays.col_indices(), shape.cols, view.layout == spmul::Layout::csc)) {
       ++accepted;
       EXPECT_TRUE(holds(SparseMatrix(view), arrays.read(), Format::pick(random)));
+      multiply_in_place();
+      EXPECT_TRUE(holds(d, arrays.read() * x));
     } else {
       ++refused;
       EXPECT_TRUE(is_refused(Status::argument, "_indices[", [&] { (void)SparseMatrix(view); }));
+      EXPECT_TRUE(is_refused(Status::argument, "_indices[", multiply_in_place));
     }
   });
   EXPECT_GT(std::min(accepted, refused), 50);
@@ -160,37 +177,56 @@ TEST_P(GeneralArguments, FuzzedCallsSucceedOrSayWhy) {
   const Arrays source(device, Type::fp32, entries), target(device, Type::fp32, entries);
   const SparseMatrix sound(source.view());
   const Matrix x = make_dense(device, Type::fp32, identity(4)), y = make_dense(device, Type::fp32, entries);
+  const Matrix z = make_dense(device, Type::fp32, entries), lent = make_dense(device, Type::fp32, {1, 3, {{0, 1, 5}}});
+  const Matrix samples = make_dense(device, Type::fp32, {3, 1});
   const std::array<double, 2> scalar{2, 1};
-  int successes = 0, failures = 0;
+  std::map<std::string_view, std::array<int, 2>> outcomes;
+  const auto check = [&](std::string_view function, spmul_status status) {
+    ++outcomes[function][status == SPMUL_SUCCESS ? 1 : 0];
+    EXPECT_TRUE(status == SPMUL_SUCCESS || status == SPMUL_ERROR_ARGUMENT || status == SPMUL_ERROR_TYPE)
+        << spmul_last_error();
+  };
   fuzz(2000, [&](int seed) {
-    const auto check = [&](spmul_status status) {
-      ++(status == SPMUL_SUCCESS ? successes : failures);
-      EXPECT_TRUE(status == SPMUL_SUCCESS || status == SPMUL_ERROR_ARGUMENT || status == SPMUL_ERROR_TYPE)
-          << spmul_last_error();
-    };
     Damage damage(seed);
+    const auto damaged = [&](const Matrix& matrix) {
+      spmul_dense dense = *detail::to_c(matrix.dense()).value;
+      damage(dense);
+      return dense;
+    };
     spmul_sparse_arrays in = *detail::to_c(source.view()).value, out = *detail::to_c(target.view()).value;
     for (auto* m : {&in, &out}) damage(m->layout, m->type, m->index_type, m->index_base, m->rows, m->cols, m->entries);
-    spmul_dense b = *detail::to_c(x.dense()).value, d = *detail::to_c(y.dense()).value;
-    damage(b);
-    damage(d);
-    std::array<spmul_sparse*, 3> made{};
-    check(spmul_sparse_create(&in, nullptr, made.data()));
-    check(spmul_sparse_from_dense(&b, nullptr, &made[1]));
+    const spmul_dense a = damaged(z), b = damaged(x), d = damaged(y), values = damaged(lent), found = damaged(samples);
+    std::array<spmul_sparse*, 5> made{};
+    check("create", spmul_sparse_create(&in, nullptr, made.data()));
+    check("from_dense", spmul_sparse_from_dense(&b, nullptr, &made[1]));
+    const spmul_sparse* pattern = made[0] != nullptr ? made[0] : sound.handle();
+    check("with_values", spmul_sparse_with_values(pattern, &values, nullptr, &made[2]));
 
-    spmul_operand left{made[0] != nullptr ? made[0] : sound.handle()};
+    spmul_operand left{made[2] != nullptr && seed % 7 < 3 ? made[2] : pattern}, dense_left{nullptr, &a};
     spmul_operand right = seed % 2 == 0 ? spmul_operand{nullptr, &b} : spmul_operand{made[1]};
     spmul_general_options options{sizeof(options), {scalar.data(), SPMUL_FP64}};
     if (seed % 3 == 0) options = {sizeof(options), {}, {scalar.data(), SPMUL_FP64}, {sound.handle()}};
-    damage(left.operation, right.operation, options.c.operation, options.struct_size, options.alpha.type,
-           options.beta.type, options.compute_type, options.result_type, options.scratch_bytes);
-    check(spmul_general_multiply(&left, &right, &d, &options));
-    check(spmul_general_multiply_to_sparse(&left, &right, &options, &made[2]));
-    check(spmul_sparse_export(left.sparse, &out, nullptr));
-    check(spmul_sparse_to_dense(left.sparse, &d, nullptr));
+    if (seed % 3 == 1) options = {.struct_size = sizeof(options), .semiring = seed / 3 % 5};
+    if (seed % 4 == 1) options.mask = pattern;
+    spmul_add_options sum{sizeof(sum), {scalar.data(), SPMUL_FP64}, {scalar.data(), SPMUL_INT8}};
+    damage(left.operation, dense_left.operation, right.operation, options.c.operation, options.struct_size,
+           options.alpha.type, options.beta.type, options.compute_type, options.result_type, options.scratch_bytes,
+           options.semiring, options.one_off, sum.struct_size, sum.alpha.type, sum.beta.type, sum.result_type);
+    std::array<char, 9> text{};
+    spmul_type promoted = 0;
+    check("multiply", spmul_general_multiply(&left, &right, &d, &options));
+    check("explain", spmul_general_explain(&left, &right, &d, &options, text.data(), text.size()));
+    check("to_sparse", spmul_general_multiply_to_sparse(&left, &right, &options, &made[3]));
+    check("arrays", spmul_general_multiply_arrays(&in, &b, &d, nullptr));
+    check("sddmm", spmul_general_sddmm(pattern, seed % 2 == 0 ? &dense_left : &left, &right, &found, nullptr));
+    check("add", spmul_sparse_add(left.sparse, made[3], &sum, &made[4]));
+    check("export", spmul_sparse_export(left.sparse, &out, nullptr));
+    check("get_values", spmul_sparse_get_values(left.sparse, &found, nullptr));
+    check("to_dense", spmul_sparse_to_dense(left.sparse, &d, nullptr));
+    check("promote", spmul_promote_with_scalar(in.type, sum.alpha.type, &promoted));
     for (spmul_sparse* matrix : made) spmul_sparse_destroy(matrix);
   });
-  EXPECT_GT(std::min(successes, failures), 2000);
+  for (const auto& [function, counts] : outcomes) EXPECT_GT(std::ranges::min(counts), 50) << function;
   EXPECT_TRUE(holds(sound, entries));
 }
 
@@ -206,6 +242,10 @@ TEST(GeneralPointers, NullIsAnError) {
         spmul_sparse_view(nullptr, SPMUL_AS_IS, &made), spmul_sparse_view(a.handle(), SPMUL_AS_IS, nullptr),
         spmul_sparse_get_info(a.handle(), nullptr), spmul_sparse_export(a.handle(), nullptr, nullptr),
         spmul_sparse_to_dense(a.handle(), nullptr, nullptr), spmul_promote_types(SPMUL_BOOL, SPMUL_BOOL, nullptr),
+        spmul_sparse_with_values(a.handle(), nullptr, nullptr, &made),
+        spmul_sparse_get_values(a.handle(), nullptr, nullptr), spmul_sparse_add(nullptr, a.handle(), nullptr, &made),
+        spmul_general_multiply_arrays(nullptr, nullptr, nullptr, nullptr),
+        spmul_general_sddmm(a.handle(), &operand, &operand, nullptr, nullptr),
         spmul_general_multiply(&operand, &operand, nullptr, nullptr),
         spmul_general_multiply_to_sparse(&operand, &neither, nullptr, &made),
         spmul_general_multiply_to_sparse(&operand, &operand, nullptr, nullptr)}) {

@@ -1,7 +1,10 @@
-// Matrices that share a pattern: lent values, sums, sampled and repeated products. Python's tests cover the semirings.
+// Matrices that share a pattern: lent values, sums, sampled and repeated products.
+#include <deque>
 #include <map>
+#include <set>
 
 #include "api/general/entries.hpp"
+#include "support/fuzz.hpp"
 
 namespace spmul::test {
 namespace {
@@ -37,7 +40,85 @@ class GeneralValues : public DeviceTest {
     for (Entry& entry : pattern.list) entry.value = elements[{entry.row, entry.col}];
     return pattern;
   }
+
+  /// The matrix, stored either way round, and perhaps over values that are lent.
+  SparseMatrix held_anyhow(Type type, const Entries& sorted) {
+    if (random.one_in(2)) return make_sparse(device, type, sorted, Format::pick(random));
+    const SparseMatrix matrix = make_sparse(device, Type::int8, redrawn(sorted, Type::int8), Format::pick(random));
+    return matrix.with_values(lent.emplace_back(make_dense(device, type, values_of(sorted))).dense());
+  }
+
+  Layout any_layout() { return static_cast<Layout>(random.between(0, 4)); }
+
+  std::deque<Matrix> lent;
 };
+
+/// A product of real numbers by a minimum or a maximum.
+Entries extreme_product(const Entries& a, const Entries& b, Semiring semiring) {
+  const bool adds = semiring == Semiring::min_plus || semiring == Semiring::max_plus;
+  const bool takes_min = semiring == Semiring::min_plus || semiring == Semiring::min_times;
+  std::map<std::pair<std::int64_t, std::int64_t>, double> best;
+  for (const Entry& left : a.list) {
+    for (const Entry& right : b.list) {
+      if (left.col != right.row) continue;
+      const double term = (adds ? left.value + right.value : left.value * right.value).real();
+      double& kept = best.try_emplace({left.row, right.col}, term).first->second;
+      kept = takes_min ? std::min(kept, term) : std::max(kept, term);
+    }
+  }
+  Entries result{a.rows, b.cols};
+  for (const auto& [at, value] : best) result.list.push_back({at.first, at.second, value});
+  return result;
+}
+
+Entries masked(Entries product, const Entries& mask) {
+  std::set<std::pair<std::int64_t, std::int64_t>> places;
+  for (const Entry& entry : mask.list) places.emplace(entry.row, entry.col);
+  std::erase_if(product.list, [&](const Entry& entry) { return !places.contains({entry.row, entry.col}); });
+  return product;
+}
+
+TEST_P(GeneralValues, FuzzedProductsAndSumsAreExact) {
+  fuzz(150, [&](int seed) {
+    random = Random(seed);
+    lent.clear();
+    const Type type = general_types[random.between(0, general_types.size() - 1)];
+    const int m = random.between(0, 12), k = random.between(0, 20), n = random.pick({0, 1, 2, 5, 17, 70});
+    SCOPED_TRACE(concat(type, ' ', m, " x ", k, " x ", n));
+    const auto drawn = [&](Shape shape) {
+      const int longest = random.pick({1, 4, 40});
+      return random_entries(random, type, shape, [&](auto /*row*/) { return random.between(0, longest); }).as(type);
+    };
+    const Entries a = redrawn(drawn({m, k}), type), b = redrawn(drawn({k, n}), type), c = drawn({m, n});
+    const SparseMatrix left = held_anyhow(type, a), right = held_anyhow(type, b), pattern = held_anyhow(type, c);
+    const auto dense = [&](const Entries& entries) { return make_dense(device, type, entries, any_layout()); };
+
+    EXPECT_TRUE(holds(multiply_to_sparse(left, right, {.mask = pattern}), masked(a * b, c)));
+    const SparseMatrix product = multiply_to_sparse(left, right, {.one_off = random.one_in(2)});
+    EXPECT_TRUE(holds(multiply_to_sparse(left, right), a * b));
+    EXPECT_TRUE(holds(add(pattern, product), c + (a * b).as(type), Format::pick(random)));
+
+    const Matrix values = make_dense(device, type, {1, pattern.entries()}), d = dense(c);
+    random.one_in(2) ? sddmm(pattern, left, right, values.dense())
+                     : sddmm(pattern, dense(a).dense(), dense(b).dense(), values.dense());
+    EXPECT_TRUE(holds(values, values_of(sampled(c, a * b, type))));
+    multiply_arrays(Arrays(device, type, a + a, Format::pick(random)).view(), dense(b).dense(), d.dense());
+    EXPECT_TRUE(holds(d, (a + a).as(type) * b));
+
+    if (type == Type::boolean || is_complex(type)) return;
+    const auto semiring = static_cast<Semiring>(random.between(SPMUL_MIN_PLUS, SPMUL_MAX_TIMES));
+    const Entries extremes = extreme_product(a, b, semiring);
+    EXPECT_TRUE(holds(multiply_to_sparse(left, right, {.semiring = semiring}), extremes));
+    EXPECT_TRUE(holds(multiply_to_sparse(left, right, {.semiring = semiring, .mask = pattern}), masked(extremes, c)));
+    // With an entry in each row, no element holds the identity, which a Number cannot hold for every type.
+    if (k == 0) return;
+    const Entries filled =
+        redrawn((a + random_entries(random, type, {m, k}, [](auto /*row*/) { return 1; })).as(type), type);
+    const Entries x = dense_entries(type, {k, n});
+    multiply(held_anyhow(type, filled), dense(x).dense(), d.dense(), {.semiring = semiring});
+    EXPECT_TRUE(holds(d, extreme_product(filled, x, semiring)));
+  });
+}
 
 TEST_P(GeneralValues, LentValuesAreReadByEachCall) {
   for (const Type type : general_types) {
@@ -67,7 +148,7 @@ TEST_P(GeneralValues, SampledProductsOfEveryTypeAndDepth) {
     for (const int depth : {0, 1, 8, 21, 136}) {
       const Entries a = dense_entries(type, {5, depth}), b = dense_entries(type, {depth, 300});
       const Matrix values = make_dense(device, type, {1, matrix.entries()});
-      const auto layout = static_cast<Layout>(random.between(0, 4));
+      const Layout layout = any_layout();
       sddmm(matrix, make_dense(device, type, a).dense(), make_dense(device, type, b, layout).dense(), values.dense());
       EXPECT_TRUE(holds(values, values_of(sampled(pattern, a * b, type)))) << concat(type, ", depth ", depth);
     }

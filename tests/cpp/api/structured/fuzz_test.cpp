@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "spmul/quantize.h"
+#include "spmul/training.h"
 #include "support/matrix.hpp"
 
 namespace spmul::test {
@@ -36,7 +37,13 @@ class Operands {
     levels = add(random, Type::int8, {rows, cols, batches});
     scales = add(random, type, {rows, groups, batches});
     ends = add(random, random.pick({Type::int32, Type::int64}), {1, batches});
+    matrices_.back().fill(
+        [&](auto, auto, auto group) { return (group + 1) * tokens / batches - random.between(0, 1); });
     residual = add(random, Type::bf16, {tokens, rows / 2});
+    mask = add(random, Type::int8, {rows, cols, batches});
+    mask.type = SPMUL_BOOL;  // A Matrix is filled only with numbers.
+    transposed_storage_.emplace(matrices_.front().dense().transposed());
+    packed_transpose = *detail::to_c(transposed_storage_->packed()).value;
 
     pruning.pattern = packed.pattern;
     pruning.method = random.between(0, 1);
@@ -56,14 +63,14 @@ class Operands {
                                         1LL << 32, 1LL << 62, INT64_MAX, INT64_MIN});
     };
     const auto odd_code = [&] { return random.pick({random.between(-1, 18), 0, 1, 128, INT32_MIN, INT32_MAX}); };
-    spmul_dense& m =
-        *random.pick({&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales, &ends, &residual});
+    spmul_dense& m = *all()[random.between(0, std::ssize(all()) - 1)];
+    spmul_packed& p = random.one_in(4) ? packed_transpose : packed;
     switch (random.between(0, 5)) {
       case 0:
-        *random.pick({&packed.type, &packed.pattern, &packed.bits, &packed.group_size, &pruning.pattern,
-                      &pruning.method, &options.kernel, &options.activation.kind}) = odd_code();
+        *random.pick({&p.type, &p.pattern, &p.bits, &p.group_size, &pruning.pattern, &pruning.method, &options.kernel,
+                      &options.activation.kind}) = odd_code();
         break;
-      case 1: *random.pick({&packed.rows, &packed.cols, &packed.batches, &packed.batch_bytes}) = odd_size(); break;
+      case 1: *random.pick({&p.rows, &p.cols, &p.batches, &p.batch_bytes}) = odd_size(); break;
       case 2: resize_axis(random.pick({packed.rows, packed.cols, x.rows}), odd_size()); break;
       case 3: m.type = odd_code(); break;
       default: *random.pick({&m.rows, &m.cols, &m.batches, &m.row_stride, &m.col_stride, &m.batch_stride}) = odd_size();
@@ -80,13 +87,14 @@ class Operands {
   }
 
   [[nodiscard]] std::vector<Bytes> contents() const {
-    std::vector<Bytes> bytes{storage_->buffer().read()};
+    std::vector<Bytes> bytes{storage_->buffer().read(), transposed_storage_->buffer().read()};
     for (const Matrix& matrix : matrices_) bytes.push_back(matrix.device_bytes());
     return bytes;
   }
 
-  spmul_dense weight{}, x{}, out{}, c{}, bias{}, quantized{}, token_scales{}, levels{}, scales{}, ends{}, residual{};
-  spmul_packed packed{};
+  spmul_dense weight{}, x{}, out{}, c{}, bias{}, quantized{}, token_scales{}, levels{}, scales{}, ends{}, residual{},
+      mask{};
+  spmul_packed packed{}, packed_transpose{};
   spmul_prune_options pruning{sizeof(spmul_prune_options)};
   spmul_multiply_options options = spmul_multiply_defaults();
 
@@ -103,8 +111,8 @@ class Operands {
   }
 
   /// In the order that they were added.
-  std::array<spmul_dense*, 11> all() {
-    return {&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales, &ends, &residual};
+  std::array<spmul_dense*, 12> all() {
+    return {&weight, &x, &out, &c, &bias, &quantized, &token_scales, &levels, &scales, &ends, &residual, &mask};
   }
 
   spmul_dense add(Random& random, Type type, Shape shape) {
@@ -119,11 +127,12 @@ class Operands {
       for (std::int64_t* size : {&m.rows, &m.cols}) *size = *size == from ? to : *size;
     };
     resize(packed);
+    resize(packed_transpose);
     for (spmul_dense* m : all()) resize(*m);
   }
 
   std::deque<Matrix> matrices_;
-  std::optional<PackedWeight> storage_;
+  std::optional<PackedWeight> storage_, transposed_storage_;
 };
 
 spmul_dense transposed(spmul_dense m) {
@@ -150,7 +159,7 @@ spmul_status call_gated(const Operands& o) {
   return spmul_linear(&o.x, &o.packed, &half, &options);
 }
 
-constexpr int function_count = 18;
+constexpr int function_count = 21;
 
 spmul_status call(int function, const Operands& o) {
   std::int32_t flag = 0;
@@ -179,6 +188,9 @@ spmul_status call(int function, const Operands& o) {
     case 14: return spmul_workspace_bytes(&o.x, &o.packed, &o.out, &o.options, &count);
     case 15: return call_gated(o);
     case 16: return spmul_grouped_linear(&rows, &o.packed, &o.ends, &results, &o.options);
+    case 17: return spmul_compress_masked(&o.weight, &o.mask, &o.packed, &o.packed_transpose, &flag, nullptr);
+    case 18: return spmul_transpose(&o.packed, &o.packed_transpose, &flag, nullptr);
+    case 19: return spmul_apply_mask(&o.weight, &o.mask, &o.weight, nullptr);
     default: return spmul_to_levels(&o.packed, &o.levels, &o.scales);
   }
 }

@@ -3,6 +3,7 @@
 
 #include "api/structured/trial.hpp"
 #include "core/structured/group_rules.hpp"
+#include "support/fuzz.hpp"
 
 namespace spmul::test {
 namespace {
@@ -16,13 +17,13 @@ std::int64_t draw_size(Random& random, int most) {
 }
 
 TEST(Multiply, ReferenceAndCpuMatchTheDenseProduct) {
-  for (std::uint32_t seed = 0; seed < 600; ++seed) {
+  fuzz(600, [](int seed) {
     Random random(seed);
     const std::int64_t features = draw_size(random, 140), tokens = draw_size(random, 24), k = draw_size(random, 200);
     Trial trial(host, Recipe::draw(random, features, tokens, k), seed);
     ASSERT_TRUE(trial.run_reference());
     ASSERT_TRUE(trial.run());
-  }
+  });
 }
 
 TEST(Multiply, TheJudgeSeesAWrongElementAndAStrayWrite) {
