@@ -10,7 +10,7 @@ import safetensors.numpy
 from test_checkpoints import KEPT
 
 import spmul
-from fuzzing import seeds
+from fuzzing import mutated, seeds
 
 
 def parts():
@@ -144,24 +144,6 @@ def test_a_wrong_index(path, shard_of, message):
     safetensors.numpy.save_file(parts(), path)
     path.with_name("model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     assert message in refusal(path.parent)
-
-
-ODD_VALUES = [None, True, -1, 0, 1, 3, 2**31, 2**63 - 1, 2**64, 1.5, "", "F16", "I32", "F4", "BOOL", [], [0], {}]
-
-
-def mutated(value, rng):
-    """A JSON value with one part replaced, dropped or renamed."""
-    if not value or not isinstance(value, dict | list) or rng.random() < 0.05:
-        return rng.choice(ODD_VALUES)
-    value, key = value.copy(), rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if rng.random() < 0.9:
-        value[key] = mutated(value[key], rng)
-    elif isinstance(value, dict):
-        new_key = rng.choice([rng.choice(list(value)).rpartition(".")[0], key + ".shape", key + ".weight", "\ud800"])
-        value[new_key] = value.pop(key)
-    else:
-        value[key : key + 1] = rng.choice([[], [1, value[key]]])
-    return value
 
 
 def made_up_weight(rng):
