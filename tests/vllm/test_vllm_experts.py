@@ -3,7 +3,6 @@
 import pytest
 import torch
 import vllm_ranks
-from safetensors.torch import load_file
 
 import tiny_models as tiny
 from packed_models import rewrite
@@ -80,15 +79,7 @@ def test_dummy_weights_need_no_file(ranks, tmp_path):
 
 
 def reloaded(first, second):
-    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-
-    model = vllm_ranks.load(first)
-    addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
-    initialize_layerwise_reload(model)
-    model.load_weights(load_file(second / "model.safetensors").items())
-    finalize_layerwise_reload(model, vllm_ranks.engine_config(first).model_config)
-    assert addresses == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
-    return routed(model)
+    return routed(vllm_ranks.reload(first, second))
 
 
 def test_reloading_writes_where_cuda_graphs_read(ranks, tmp_path):

@@ -88,15 +88,7 @@ def test_dummy_weights_need_no_file(ranks, tmp_path):
 
 
 def reloaded(first, second):
-    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
-
-    model = vllm_ranks.load(first)
-    addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
-    initialize_layerwise_reload(model)
-    model.load_weights(load_file(second / "model.safetensors").items())
-    finalize_layerwise_reload(model, vllm_ranks.engine_config(first).model_config)
-    assert addresses == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
-    return vllm_ranks.forward(model, IDS)
+    return vllm_ranks.forward(vllm_ranks.reload(first, second), IDS)
 
 
 def test_reloading_writes_where_cuda_graphs_read(ranks, tmp_path):

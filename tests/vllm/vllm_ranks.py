@@ -8,6 +8,7 @@ activation between experts' products.
 import os
 
 import torch
+from safetensors.torch import load_file
 
 
 def start(rank, rendezvous):
@@ -72,6 +73,19 @@ def load(folder, **options):
     config = engine_config(folder, **options)
     with set_current_vllm_config(config):
         return get_model(vllm_config=config)
+
+
+def reload(first, second):
+    """The first folder's model, given the second's weights at the same addresses."""
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+    model = load(first)
+    addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+    initialize_layerwise_reload(model)
+    model.load_weights(load_file(second / "model.safetensors").items())
+    finalize_layerwise_reload(model, engine_config(first).model_config)
+    assert addresses == {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+    return model
 
 
 def forward(model, ids):
