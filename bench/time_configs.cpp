@@ -69,7 +69,10 @@ void time_product(Queue queue, const Case& of, Kernel kernel, std::size_t count,
   const auto packed = allocate(packed_extent(product.weight));
   const auto out = random_elements(product.out.type, of.tokens * of.features), ends = random_ends(groups, of.tokens);
   if (product.is_grouped()) product.ends.data = ends.get();
-  if (product.epilogue.residual.is_present()) product.epilogue.residual.data = out.get();  // Timing writes elsewhere.
+  // Timing writes elsewhere, so the epilogue's operands can lie in the output.
+  for (View* operand : {&product.epilogue.bias, &product.epilogue.residual}) {
+    if (operand->is_present()) operand->data = out.get();
+  }
   product.weight.data = packed.get();
   product.x.data = x.get();
   product.out.data = out.get();

@@ -10,7 +10,7 @@
 namespace spmul::cuda {
 
 /// A product with row-major operands. Its `type` is an element type, or "int4" for bf16 with 4-bit levels, and then any
-/// of +gelu, +gated, +residual, +exact (which leaves out the option fast) and /groups, as in "bf16+gated/128".
+/// of +bias, +gelu, +gated, +residual, +exact (which leaves out the option fast) and /groups, as in "bf16+gated/128".
 struct Case {
   std::string type;
   std::int64_t features = 0, k = 0, tokens = 0;
@@ -34,6 +34,7 @@ struct Case {
     Epilogue& epilogue = product.epilogue;
     if (has("+gelu")) epilogue.activation.kind = Activation::gelu_tanh;
     if (has("+gated")) epilogue = {.activation = {Activation::silu}, .up_rows = width};
+    if (has("+bias")) epilogue.bias = {&present, product.out.type, 1, tokens, features, 0, 0, 1};
     if (has("+residual")) (epilogue.residual = product.out).data = &present;
     if (has("/")) {
       const std::int64_t groups = std::stoi(type.substr(type.find('/') + 1));

@@ -17,7 +17,8 @@ inline bool tma_can_address(const View& view) {
 
 /// How a product's operands lie and what its epilogue needs.
 struct Traits {
-  /// An addend has a value for each element: C or a bias before the activation, or the residual after it.
+  /// An addend has a value for each element: C or a bias before the activation, or the residual after it. With no
+  /// activation, each counts as after.
   enum class Adds : std::uint8_t { nothing, before_activation, after_activation };
 
   View addend;
@@ -35,7 +36,8 @@ struct Traits {
   /// Each element takes Epilogue::apply, in fp64. That is for an int32 result, and for operands beyond one addend.
   bool finishes_by_element = false;
   bool activates_exactly = false;  ///< An fp32 result gets no approximation.
-  bool only_converts = false;      ///< After scales and biases, 16-bit results need no more than ReLU.
+  /// The activation is one of the usual ones and no addend precedes it, so it and the gate are passes over the sums.
+  bool activates_in_place = false;
 
   bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
@@ -47,10 +49,11 @@ struct Traits {
     has_token_operands = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
     finishes_by_element = !find_addend(e) || (out.type == Type::int32 && has_epilogue);
     if (finishes_by_element) adds = Adds::nothing;
-    const bool is_smooth = e.activation.kind > Activation::relu;
-    activates_exactly = is_smooth && out.type == Type::fp32;
-    only_converts = size_of(out.type) == 2 && !is_smooth && e.activation.scale == 1 && adds == Adds::nothing &&
-                    !e.is_gated() && !finishes_by_element;
+    const Activation::Kind kind = e.activation.kind;
+    activates_exactly = kind > Activation::relu && out.type == Type::fp32;
+    const bool is_usual = kind <= Activation::silu && e.activation.scale == 1 && !activates_exactly;
+    if (adds == Adds::before_activation && is_usual && kind == Activation::identity) adds = Adds::after_activation;
+    activates_in_place = is_usual && adds != Adds::before_activation && !finishes_by_element;
 
     tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
     out_takes_token_pairs = tokens_contiguous_in_out && has_runs(product, out, 2 * size_of(out.type));

@@ -1,7 +1,8 @@
 // A warp's accumulators, and their way to the output.
 //
-// Every instruction counts here. The cheap steps are passes over all the accumulators, each behind one branch.
-// Unrolling the rest too would overflow the instruction cache, so it is a loop over chunks.
+// A multiprocessor has two of these warps for each scheduler, so nothing hides a branch or a chain of dependent
+// instructions. The usual steps are therefore passes of straight code over the accumulators, each behind one
+// branch. The rest would make too much code, so it is a loop over chunks, which takes four times as long for each.
 #pragma once
 
 #include "cuda/structured/epilogue/elementwise.cuh"
@@ -60,54 +61,33 @@ class WarpSums {
   }
 
   /// Runs the rest of the epilogue. `first` is the warp's corner. A `Writer` has these, for a chunk at (feature,
-  /// token):
+  /// token), and add_plainly and store_plainly to take their place in a 16-bit tile if is_plain():
   ///
   ///   add_addend(chunk, feature, token)
   ///   store(chunk, feature, token)
-  ///   store_plainly(pairs, feature, token), for every chunk of a 16-bit tile if is_plain()
   ///
   /// Without `HasRoom`, the accumulators leave too few registers to finish by element or to activate exactly.
   template <bool HasRoom, class Writer>
   __device__ __forceinline__ void finish(const Job& job, Origin first, Writer& writer) const {
-    const Activation& activation = job.epilogue.activation;
-    if (job.only_converts && writer.is_plain()) {
-      if (activation.kind == Activation::relu)
-        update([&](Values& chunk, int) { activate_as<Activation::relu>(activation, chunk.values); });
-      return job.out.type == Type::bf16 ? store_all<Type::bf16>(writer) : store_all<Type::fp16>(writer);
+    if (job.activates_in_place) {
+      for_each_run(job, [&](auto start) {
+        activate_in_place<start>(job);
+        if (!writer.is_plain()) return;
+        job.adds == Job::Adds::nothing ? store_run<start, false>(first, writer) : store_run<start, true>(first, writer);
+      });
+      if (writer.is_plain()) return;
     }
-    const bool is_gated = Registers::rows == 2 && job.up_rows != 0;
-#pragma unroll 1
-    for (int index = 0; index < (is_gated ? row_registers : registers); index += Values::count) {
-      const int feature = feature_of(index), token = token_of(index);
-      if (token >= first.token_end - first.token) continue;
-      Values chunk = chunk_at<0, chunks>(index);
-      const auto visit_up = [&](auto visit) { visit_chunk<chunks / 2, chunks>(row_registers + index, visit); };
-      if (HasRoom && job.finishes_by_element) {
-        Values up{};
-        if (is_gated) up = chunk_at<chunks / 2, chunks>(row_registers + index);
-        ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
-      } else if (job.has_epilogue) {
-        // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
-#pragma unroll 1
-        for (int side = 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
-          if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
-          if (side == 1) break;
-          if (HasRoom && job.activates_exactly) {
-            chunk.transform_rolled([&](int, float value) { return activate(activation, value); });
-          } else {
-            activate_fast(activation, chunk.values);
-          }
-          if (is_gated) visit_up([&](const Values& up) { chunk.multiply(up); });
-        }
-      }
-      writer.store(chunk, feature, token);
-    }
+    finish_in_a_loop<HasRoom>(job, first, writer);
   }
 
  private:
   static_assert(Registers::tokens % chunk_tokens == 0);
-  static constexpr int chunks = registers / Values::count;
+  static constexpr int chunks = registers / Values::count, row_chunks = chunks / Registers::rows;
+  /// A run of chunks is activated while the one before it is on its way to memory.
+  static constexpr int run_chunks = row_chunks > 5 ? row_chunks / 2 : row_chunks;
+  static_assert(row_chunks % run_chunks == 0);
 
+  __device__ __forceinline__ static bool is_gated(const Job& job) { return Registers::rows == 2 && job.up_rows != 0; }
   __device__ static constexpr int feature_of(unsigned index) { return index / row_registers * Registers::row_step; }
   __device__ static constexpr int token_of(unsigned index) { return index % row_registers * 2; }
 
@@ -118,15 +98,27 @@ class WarpSums {
     return Values::of(bits);
   }
 
-  /// Calls change(chunk, its first register) for each chunk, in place.
+  /// Calls change(chunk, its first register) for one chunk, in place.
+  template <int Index, class Change>
+  __device__ __forceinline__ void update_chunk(Change change) const {
+    Values chunk = read<Index>();
+    change(chunk, Index * Values::count);
+    typename Values::Elements bits;
+    chunk.to_elements(Type::fp32, bits);
+    held_.template write<Index * Values::count>(bits);
+  }
+
   template <class Change>
   __device__ __forceinline__ void update(Change change) const {
-    unrolled<chunks>([&](auto index) {
-      Values chunk = read<index>();
-      change(chunk, index * Values::count);
-      typename Values::Elements bits;
-      chunk.to_elements(Type::fp32, bits);
-      held_.template write<index * Values::count>(bits);
+    unrolled<chunks>([&](auto index) { update_chunk<index>(change); });
+  }
+
+  /// Calls visit(its first chunk) for each run of results. A gated tile has them in its first row, and `up` below.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_run(const Job& job, Visit visit) const {
+    unrolled<chunks / run_chunks>([&](auto run) {
+      constexpr int start = run * run_chunks;
+      if (start < row_chunks || !is_gated(job)) visit(std::integral_constant<int, start>{});
     });
   }
 
@@ -171,13 +163,77 @@ class WarpSums {
     });
   }
 
-  template <Type Out, class Writer>
-  __device__ __forceinline__ void store_all(Writer& writer) const {
-    unrolled<chunks>([&](auto index) {
-      typename Values::Pairs pairs;
-      read<index>().to_pairs(Out, pairs);
-      writer.store_plainly(pairs, feature_of(index * Values::count), token_of(index * Values::count));
+  template <int Start, Activation::Kind Kind>
+  __device__ __forceinline__ void activate_run(const Activation& activation) const {
+    unrolled<run_chunks>([&](auto i) {
+      update_chunk<Start + i>([&](Values& chunk, int) { activate_as<Kind>(activation, chunk.values); });
     });
+  }
+
+  template <int Start>
+  __device__ __forceinline__ void activate_in_place(const Job& job) const {
+    const Activation& activation = job.epilogue.activation;
+    if (activation.kind != Activation::identity) {
+      if (activation.kind == Activation::relu) {
+        activate_run<Start, Activation::relu>(activation);
+      } else if (activation.kind == Activation::silu) {
+        activate_run<Start, Activation::silu>(activation);
+      } else {
+        activate_run<Start, Activation::gelu>(activation);
+      }
+    }
+    if constexpr (Registers::rows == 2 && Start < row_chunks) {
+      if (!is_gated(job)) return;
+      unrolled<run_chunks>([&](auto i) {
+        const Values up = read<row_chunks + Start + i>();
+        update_chunk<Start + i>([&](Values& gate, int) { gate.multiply(up); });
+      });
+    }
+  }
+
+  template <int Start, bool HasAddend, class Writer>
+  __device__ __forceinline__ void store_run(Origin first, Writer& writer) const {
+    const int tokens = first.token_end - first.token;
+    unrolled<run_chunks>([&](auto i) {
+      constexpr int index = Start + i;
+      constexpr int feature = feature_of(index * Values::count), token = token_of(index * Values::count);
+      if (token >= tokens) return;
+      Values chunk = read<index>();
+      if constexpr (HasAddend) writer.add_plainly(chunk, feature, token);
+      writer.template store_plainly<HasAddend>(chunk, feature, token);
+    });
+  }
+
+  template <bool HasRoom, class Writer>
+  __device__ __forceinline__ void finish_in_a_loop(const Job& job, Origin first, Writer& writer) const {
+    const Activation& activation = job.epilogue.activation;
+#pragma unroll 1
+    for (int index = 0; index < (is_gated(job) ? row_registers : registers); index += Values::count) {
+      const int feature = feature_of(index), token = token_of(index);
+      if (token >= first.token_end - first.token) continue;
+      Values chunk = chunk_at<0, chunks>(index);
+      const auto visit_up = [&](auto visit) { visit_chunk<chunks / 2, chunks>(row_registers + index, visit); };
+      if (HasRoom && job.finishes_by_element) {
+        Values up{};
+        if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_registers + index);
+        ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
+      } else if (!job.activates_in_place || job.adds != Job::Adds::nothing) {
+        // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
+#pragma unroll 1
+        for (int side = job.activates_in_place ? 1 : 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1);
+             ++side) {
+          if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
+          if (side == 1) break;
+          if (HasRoom && job.activates_exactly) {
+            chunk.transform_rolled([&](int, float value) { return activate(activation, value); });
+          } else {
+            activate_fast(activation, chunk.values);
+          }
+          if (is_gated(job)) visit_up([&](const Values& up) { chunk.multiply(up); });
+        }
+      }
+      writer.store(chunk, feature, token);
+    }
   }
 
   Registers& held_;

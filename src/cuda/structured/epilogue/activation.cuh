@@ -14,19 +14,28 @@ __device__ __forceinline__ float logistic_of_exponent(float exponent) {
   return ptx::reciprocal_approx(1 + ptx::exp2_approx(exponent));
 }
 
-/// max(x, 0) - |x| Q(|x|), where log2 of the normal tail Q is a minimax polynomial: within 1.5e-4 of the result for
-/// |x| < 3.5, and 3e-5 absolute everywhere.
-__device__ __forceinline__ float fast_gelu(float x) {
+inline constexpr int gelu_degree = 7;
+/// For each form of GELU, a minimax polynomial for 1 + log2 Q, from the first power up. In constant memory they take
+/// none of the few registers that the accumulators leave.
+static __constant__ float gelu_tails[2][gelu_degree] = {
+    {-1.1508831F, -0.45984092F, -0.052187316F, 0.0074649821F, -0.00062961021F, 2.1478734e-05F, 0},
+    {-1.1525259F, -0.45040637F, -0.069508076F, 0.0242013F, -0.0071504433F, 0.00072065962F, -2.1945514e-05F}};
+
+/// Either form is max(x, 0) - |x| Q(|x|), where Q is the tail of a distribution. This is within 5e-5 of the result for
+/// |x| < 3.5, and 1e-5 absolute everywhere. The tanh form's own formula would take a reciprocal besides the
+/// exponential, and the unit for those is an eighth as fast as the others.
+__device__ __forceinline__ float fast_gelu(Activation::Kind kind, float x) {
+  const float* tail = gelu_tails[kind == Activation::gelu ? 0 : 1];
   const float a = fminf(fabsf(x), 16);  // The tail is 0 by then, and an infinity would make the product NaN.
-  const float log2_tail =
-      -1 + a * (-1.1491655F + a * (-0.46487313F + a * (-0.047457557F + a * (0.0055603189F + a * -0.00029084589F))));
-  return ptx::max_keeping_nan(x, 0) - a * ptx::exp2_approx(log2_tail);
+  float sum = tail[gelu_degree - 1];
+#pragma unroll
+  for (int i = gelu_degree - 2; i >= 0; --i) sum = sum * a + tail[i];
+  return ptx::max_keeping_nan(x, 0) - a * ptx::exp2_approx(sum * a - 1);
 }
 
-/// Leaves out the activation's scale. core/structured/epilogue.hpp defines each kind, and explains the constants.
+/// Leaves out the activation's scale. core/structured/epilogue.hpp defines each kind, and `gelu` serves both forms.
 template <Activation::Kind Kind, int Count>
 __device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[Count]) {
-  [[maybe_unused]] constexpr float linear = -1.5957691216057308F * log2_e, cubic = 0.044715F * linear;
   [[maybe_unused]] const float threshold = activation.threshold, upper_bound = activation.upper_bound,
                                slope = activation.slope;
 #pragma unroll
@@ -35,8 +44,7 @@ __device__ __forceinline__ void activate_as(const Activation& activation, float 
       const float bounded = ptx::min_keeping_nan(x, upper_bound);
       x = x <= threshold ? 0 : bounded;
     }
-    if constexpr (Kind == Activation::gelu) x = fast_gelu(x);
-    if constexpr (Kind == Activation::gelu_tanh) x *= logistic_of_exponent(x * (linear + cubic * (x * x)));
+    if constexpr (Kind == Activation::gelu) x = fast_gelu(activation.kind, x);
     if constexpr (Kind == Activation::silu) x *= logistic_of_exponent(-log2_e * x);
     if constexpr (Kind == Activation::abs) x = fabsf(x);
     if constexpr (Kind == Activation::leaky_relu) x = x < 0 ? slope * x : x;
@@ -51,8 +59,8 @@ __device__ __forceinline__ void activate_fast(const Activation& activation, floa
   switch (activation.kind) {
     case Activation::identity: break;
     case Activation::relu: activate_as<Activation::relu>(activation, values); break;
-    case Activation::gelu: activate_as<Activation::gelu>(activation, values); break;
-    case Activation::gelu_tanh: activate_as<Activation::gelu_tanh>(activation, values); break;
+    case Activation::gelu:
+    case Activation::gelu_tanh: activate_as<Activation::gelu>(activation, values); break;
     case Activation::silu: activate_as<Activation::silu>(activation, values); break;
     case Activation::abs: activate_as<Activation::abs>(activation, values); break;
     case Activation::leaky_relu: activate_as<Activation::leaky_relu>(activation, values); break;

@@ -1,6 +1,7 @@
 // The scales and biases of a tile's epilogue.
 #pragma once
 
+#include "cuda/ptx/memory.cuh"
 #include "cuda/structured/job.hpp"
 #include "cuda/structured/scheduler/batched.hpp"
 
@@ -27,20 +28,27 @@ template <int Features, int Tokens>
 struct alignas(16) TileOperands {
   float2 scale_and_bias[Features + Tokens];
 
+  /// Starts the features' operands on their way from memory, which is safe before the previous kernel has ended.
+  __device__ __forceinline__ static void prefetch(const Job& job, Origin origin, int thread) {
+    const int row = row_of(job, origin, thread);
+    if (thread >= Features || row >= job.weight.rows) return;
+    const Epilogue& e = job.epilogue;
+    if (e.feature_scale.is_present()) ptx::prefetch_to_l2(e.feature_scale.address(origin.batch, 0, row));
+    if (e.bias.is_present()) ptx::prefetch_to_l2(e.bias.address(origin.batch, 0, row));
+  }
+
   /// `threads` threads call this, and `thread` counts them.
   __device__ __forceinline__ void load(const Job& job, Origin origin, int thread, int threads) {
     static_assert(sizeof(TileOperands) == operand_bytes(Features, Tokens));
     const Epilogue& e = job.epilogue;
 #pragma unroll 1
-    for (int i = thread; i < Features + Tokens; i += threads) {
+    for (int i = thread; i < Features + (job.has_token_operands ? Tokens : 0); i += threads) {
       const bool is_feature = i < Features;
-      const bool is_up = is_feature && job.up_rows != 0 && i >= Features / 2;
-      const int feature = is_feature ? origin.feature + i - (is_up ? Features / 2 : 0) : 0;
-      const int row = feature + (is_up ? job.up_rows : 0), token = is_feature ? 0 : origin.token + i - Features;
+      const int row = is_feature ? row_of(job, origin, i) : 0, token = is_feature ? 0 : origin.token + i - Features;
       const View& scale = is_feature ? e.feature_scale : e.token_scale;
       const bool owns_bias = is_feature ? e.bias.row_stride == 0 : e.bias.row_stride != 0 && e.bias.col_stride == 0;
       float2 pair{is_feature ? e.alpha : 1, 0};
-      if (feature < job.features() && token < origin.token_end) {
+      if (row < job.weight.rows && token < origin.token_end) {
         if (scale.is_present()) pair.x *= scale.load<float>(origin.batch, token, row);
         if (e.bias.is_present() && owns_bias) pair.y = e.bias.load<float>(origin.batch, token, row);
       }
@@ -50,6 +58,12 @@ struct alignas(16) TileOperands {
 
   [[nodiscard]] __device__ __forceinline__ OperandView view() const {
     return {scale_and_bias, scale_and_bias + Features};
+  }
+
+ private:
+  /// The second half of a gated tile is `up`.
+  __device__ __forceinline__ static int row_of(const Job& job, Origin origin, int i) {
+    return origin.feature + i + (i >= Features / 2 ? job.second_half<Features / 2>() - Features / 2 : 0);
   }
 };
 

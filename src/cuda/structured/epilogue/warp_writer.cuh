@@ -39,9 +39,14 @@ class WarpWriter {
   }
 
   // The rest is what WarpSums asks of a writer.
-  [[nodiscard]] __device__ __forceinline__ bool is_plain() const { return job_.out_is_plain; }
+  [[nodiscard]] __device__ __forceinline__ bool is_plain() const {
+    return job_.out_is_plain && (job_.adds == Job::Adds::nothing || job_.addend_is_plain);
+  }
 
-  __device__ __forceinline__ void store_plainly(const Pairs& pairs, int feature, int token) const {
+  template <bool HasAddend = false>
+  __device__ __forceinline__ void store_plainly(const Values& chunk, int feature, int token) const {
+    Pairs pairs;
+    chunk.to_pairs(job_.out.type, pairs);
     for_each_run(
         job_.out, corner_, feature, token, [&](int left, int right, std::uint16_t* to, bool exists, auto turn) {
           ptx::store_if(exists, to, exchanged({turn(pairs[left]), right < Values::count / 2 ? turn(pairs[right]) : 0}));
@@ -49,6 +54,7 @@ class WarpWriter {
   }
 
   __device__ __forceinline__ void store(const Values& chunk, int feature, int token) const {
+    if (job_.out_is_plain) return store_plainly(chunk, feature, token);
     const ElementAccess<chunk_tokens> access(job_, first_.moved(feature, token));
     typename Values::Elements elements;
     if (size_of(job_.out.type) != 2) {
@@ -57,14 +63,17 @@ class WarpWriter {
     }
     Pairs pairs;
     chunk.to_pairs(job_.out.type, pairs);
-    if (is_plain()) return store_plainly(pairs, feature, token);
 #pragma unroll
     for (int i = 0; i < Values::count; ++i) elements[i] = pairs[i / 2] >> i % 2 * 16;
     access.template store<2>(elements);
   }
 
   __device__ __forceinline__ void add_addend(Values& chunk, int feature, int token) const {
-    if (!job_.addend_is_plain) return ElementAccess<chunk_tokens>(job_, first_.moved(feature, token)).add_addend(chunk);
+    if (job_.addend_is_plain) return add_plainly(chunk, feature, token);
+    ElementAccess<chunk_tokens>(job_, first_.moved(feature, token)).add_addend(chunk);
+  }
+
+  __device__ __forceinline__ void add_plainly(Values& chunk, int feature, int token) const {
     const View& addend = job_.addend;
     const Origin own = lane_corner();
     auto* corner = &addend.at<std::uint16_t>(own.batch, own.token, own.feature);

@@ -50,6 +50,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   const SplitKReduction<Tile.warps()> reduction(launch.split, place.part, launch.cluster_tiles(), warp,
                                                 shared.stages() + launch.split_k_offset, shared.received);
   const WarpWriter<Tile.warps()> writer(job, origin, warp);
+  if (job.has_epilogue) shared.operands.prefetch(job, origin, static_cast<int>(threadIdx.x));
   if (launch.config.cluster_size() > 1) ptx::wait_for_cluster();
   ptx::wait_for_previous_kernel();
   if (job.has_epilogue) {

@@ -37,8 +37,8 @@ struct alignas(swizzle_period) SharedHeader {
   ptx::Barrier full[HopperTile::most_stages], empty[HopperTile::most_stages];
   /// Only the wide kernel uses these. Warpgroups that take turns have one each of the first two.
   ptx::Barrier turn[2], operands_full[2], operands_empty;
-  /// The narrow kernel counts split-k's partial sums here, and the wide one the addends in its store buffers.
-  ptx::Barrier received[2 * most_store_buffers];
+  /// The narrow kernel counts split-k's partial sums in the first. The wide one has both for each store buffer.
+  ptx::Barrier received[2 * most_store_buffers], filled[2 * most_store_buffers];
   TileOperands<Tile.features, Tile.tokens> operands;
 
   /// One thread calls this. A stage is free once every consumer warp that its loads reach has released it.

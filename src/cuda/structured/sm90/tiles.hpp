@@ -20,13 +20,13 @@ enum class Team : std::uint8_t {
   in_turns,  ///< Each of two has tiles of its own, and finishes one while the other multiplies.
 };
 
-/// In the wide kernel, each chunk of an m-tile's results leaves through a store buffer. A warpgroup fills one, and
-/// needs the next to be free, while TMA drains the rest. Seven hold most of a tile.
+/// In the wide kernel, each chunk of an m-tile's results leaves through a store buffer. A warpgroup fills one
+/// while TMA drains the rest. Six for each are what the largest tiles leave room for.
 inline constexpr int store_buffer_elements = wgmma_m * most_chunk_tokens, fewest_store_buffers = 2,
-                     most_store_buffers = 7;
+                     most_store_buffers = 6;
 
 struct HopperTile {
-  static constexpr int most_stages = 12;
+  static constexpr int most_stages = 8;
 
   Staging staging;
   int features, tokens;
@@ -79,7 +79,7 @@ struct HopperTile {
 
   /// The size of SharedHeader: barriers of 8 bytes, and the epilogue's operands.
   [[nodiscard]] constexpr int header_bytes() const {
-    return round_up(8 * (2 * most_stages + 6 + 2 * most_store_buffers) + operand_bytes(features, tokens),
+    return round_up(8 * (2 * most_stages + 6 + 4 * most_store_buffers) + operand_bytes(features, tokens),
                     swizzle_period);
   }
   [[nodiscard]] constexpr int pipeline_bytes(StagedWeight weight, int stages) const {
@@ -109,7 +109,6 @@ inline constexpr auto narrow_tiles = std::to_array<HopperTile>({{two_four, 64, 1
 
 inline constexpr auto wide_tiles = std::to_array<HopperTile>({{two_four, 128, 128, 2},
                                                               {two_four, 128, 160, 2},
-                                                              {two_four, 128, 192, 2},
                                                               {two_four, 128, 256, 2},
                                                               {two_four, 256, 96, 2},
                                                               {two_four, 256, 128, 2},

@@ -15,7 +15,7 @@
 //                  +----------------+----------------+
 //
 // Cluster c takes steps c, c + clusters, ... of the Schedule. A block's third warpgroup gives its registers to the
-// other two. Its first warp is the producer, and the rest fetch the epilogue's operands.
+// other two. Its first warp is the producer, the next fetches the epilogue's operands, and two store the results.
 //
 // Both warpgroups leave the tensor cores idle while they finish a tile, which matters when k is short. Then they can
 // take turns instead, at the price of smaller tiles, which fetch more for each product:
@@ -29,7 +29,9 @@
 namespace spmul::cuda {
 namespace {
 
-constexpr int threads = 384, consumer_threads = 256, operand_threads = 96;
+constexpr int threads = 384, consumer_threads = 256, operand_threads = 32;
+constexpr int producer_warp = consumer_threads / 32, operand_warp = producer_warp + 1,
+              first_store_warp = operand_warp + 1;
 constexpr int consumer_registers = 232, helper_registers = 40;
 static_assert(consumer_threads * consumer_registers + (threads - consumer_threads) * helper_registers <= 65536,
               "a multiprocessor has 64K registers");
@@ -53,7 +55,7 @@ template <HopperTile Tile>
 __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterPlace place) {
   SharedHeader<Tile>& shared = shared_header<Tile>();
   Scheduler scheduler(launch.job, launch.schedule, place.cluster);
-  const int thread = static_cast<int>(threadIdx.x) - (threads - operand_threads), clusters = ptx::cluster_count();
+  const int thread = static_cast<int>(threadIdx.x % operand_threads), clusters = ptx::cluster_count();
   ptx::wait_for_previous_kernel();
   std::uint32_t parity = 0;
 #pragma unroll 1
@@ -62,8 +64,27 @@ __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterP
     shared.operands_empty.wait(parity ^ 1);
     shared.operands.load(launch.job, origin, thread, operand_threads);
     shared.operands_full[Tile.takes_turns() ? parity : 0].arrive();
-    ChunkWriter<Tile>::prefetch_addend(launch, origin, thread, operand_threads);
   }
+}
+
+/// The steps whose tiles a consumer warpgroup works on.
+template <HopperTile Tile>
+struct Share {
+  int first, stride;
+
+  __device__ __forceinline__ Share(ClusterPlace place, int warpgroup)
+      : first(place.cluster + (Tile.takes_turns() ? warpgroup * ptx::cluster_count() : 0)),
+        stride((Tile.takes_turns() ? 2 : 1) * ptx::cluster_count()) {}
+};
+
+template <HopperTile Tile>
+__device__ __forceinline__ void store_results(const HopperJob& launch, ClusterPlace place, int warpgroup) {
+  const auto [first, stride] = Share<Tile>(place, warpgroup);
+  Scheduler scheduler(launch.job, launch.schedule, first);
+  StoreWarp<Tile> server(launch, warpgroup);
+#pragma unroll 1
+  for (int step = first; step < scheduler.steps(); step += stride)
+    server.serve(place.origin<Tile>(launch.job, scheduler, step));
 }
 
 template <HopperTile Tile>
@@ -71,13 +92,11 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   SharedHeader<Tile>& shared = shared_header<Tile>();
   const Job& job = launch.job;
   const int turn = Tile.takes_turns() ? warp / 4 : 0, stages = launch.split.starts[1];
-  const int first = place.cluster + turn * ptx::cluster_count(),
-            stride = (Tile.takes_turns() ? 2 : 1) * ptx::cluster_count();
+  const auto [first, stride] = Share<Tile>(place, turn);
   Scheduler scheduler(job, launch.schedule, first);
   scheduler.fill_other_tokens(static_cast<int>(threadIdx.x), consumer_threads);
   Consumer<Tile> consumer(launch, place, warp);
   ChunkWriter<Tile> writer(launch, warp);
-  if (launch.store_buffers != 0 && threadIdx.x == 0) ptx::prefetch_map(launch.out);
   ptx::wait_for_previous_kernel();
   std::uint32_t parity = 0;
 #pragma unroll 1
@@ -91,13 +110,11 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
     const Origin origin = place.origin<Tile>(job, scheduler, step);
     Accumulators<Tile> accumulators;
     const WarpSums sums(accumulators);
-    writer.start(origin);
     if (job.has_epilogue) shared.operands_full[turn].wait(parity);
     sums.scale_and_add_bias(job, WarpWriter<Tile.warps()>::own_operands(shared.operands.view(), warp));
     if (job.has_epilogue) shared.operands_empty.arrive();
-    writer.write(sums);
+    writer.write(sums, origin);
   }
-  writer.finish();
 }
 
 template <std::size_t Index>
@@ -114,20 +131,20 @@ __global__ void __launch_bounds__(threads, 1) wide_kernel(const __grid_constant_
     for (ptx::Barrier& turn : shared.turn) turn.init(4);
     for (ptx::Barrier& full : shared.operands_full) full.init(operand_threads);
     shared.operands_empty.init(128 * Tile.consumers());
-    if (launch.job.adds != Job::Adds::nothing) {
-      for (ptx::Barrier& received : shared.received) received.init(1);
-    }
+    StoreRing<Tile>::init();
     shared.init_pipeline(launch);
   }
   if (launch.cluster_tiles() > 1) ptx::sync_cluster();
   __syncthreads();
 
-  if (warp < consumer_threads / 32) {
+  if (warp < producer_warp) {
     ptx::grow_registers<consumer_registers>();
     consume<Tile>(launch, place, warp);
   } else {
     ptx::shrink_registers<helper_registers>();
-    if (warp > consumer_threads / 32) {
+    if (warp >= first_store_warp) {
+      if (launch.store_buffers != 0) store_results<Tile>(launch, place, warp - first_store_warp);
+    } else if (warp == operand_warp) {
       if (launch.job.has_epilogue) fetch_operands<Tile>(launch, place);
     } else {
       produce<Tile>(launch, place);
