@@ -1,7 +1,7 @@
 // Dense x dense, at the entries of a pattern. A block takes one tile of the pattern, so long rows are shared out.
 //
 // `width` neighbouring lanes span a row of each factor, a pack at a time, and take four neighbouring entries at once.
-// Those mostly share their row of a, which L1 then serves, so the time goes to fetching the rows of b.
+// Those mostly share their row of a, which is then loaded once, so the time goes to fetching the rows of b.
 #include <bit>
 
 #include "cuda/general/operations.hpp"
@@ -12,6 +12,9 @@ namespace spmul::general::device {
 namespace {
 
 constexpr int at_once = 4;
+/// One block more than for the other products keeps more rows of b in flight, but the other types need the registers.
+template <class T>
+constexpr int resident_blocks = resident_tiles + (sizeof(T) == 4 ? 1 : 0);
 
 /// One load from shared memory brings a group's four.
 template <class Index>
@@ -52,7 +55,7 @@ __device__ Sum add_one_of(Sum first, Sum second, int step) {
 
 /// The pattern is product.a, and the factors are `left` and product.b.
 template <class T>
-__global__ void __launch_bounds__(tile_threads, resident_tiles)
+__global__ void __launch_bounds__(tile_threads, resident_blocks<T>)
     sddmm_kernel(const __grid_constant__ TiledProduct product, const __grid_constant__ View left, T* values,
                  int width) {
   using Bits = Word<sizeof(Pack<T>)>;
@@ -67,23 +70,31 @@ __global__ void __launch_bounds__(tile_threads, resident_tiles)
   values += tile.first_position();
   for (int first = 0; first * at_once < tile.entries(); first += tile_threads >> shift) {
     const int group = first + (threadIdx.x >> shift);
-    const auto columns = places.columns[group];
-    const auto segments = places.segments[group];
+    const auto& columns = places.columns[group].indices;
+    const auto& segments = places.segments[group].indices;
     SumOf<T> sums[at_once]{};
 #pragma unroll 1
-    for (int pack = lane; pack < packs; pack += width) {
+    for (int pack = lane; pack < packs && group * at_once < tile.entries(); pack += width) {
       const DenseColumn a(static_cast<const T*>(left.data) + pack * pack_size<T>, left.row_stride);
       const DenseColumn b(static_cast<const T*>(product.b.data) + pack * pack_size<T>, product.b.row_stride);
-      Bits of_a[at_once], of_b[at_once];
+      Bits of_b[at_once];
 #pragma unroll
-      for (int k = 0; k < at_once; ++k) of_b[k] = b.load<Bits>(columns.indices[k]);
-#pragma unroll
-      for (int k = 0; k < at_once; ++k) of_a[k] = a.load<Bits>(tile.row(segments.indices[k]));
-#pragma unroll
-      for (int k = 0; k < at_once; ++k) {
-        const auto x = bit_cast<Pack<T>>(of_a[k]), y = bit_cast<Pack<T>>(of_b[k]);
+      for (int k = 0; k < at_once; ++k) of_b[k] = b.load<Bits>(columns[k]);
+      Bits of_a = a.load<Bits>(tile.row(segments[0]));
+      const auto add = [&](int k) {
+        const auto x = bit_cast<Pack<T>>(of_a), y = bit_cast<Pack<T>>(of_b[k]);
 #pragma unroll
         for (int j = 0; j < pack_size<T>; ++j) sums[k] += to_sum(x.elements[j]) * to_sum(y.elements[j]);
+      };
+      if (segments[at_once - 1] == segments[0]) {
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) add(k);
+      } else {
+#pragma unroll
+        for (int k = 0; k < at_once; ++k) {
+          if (k > 0 && segments[k] != segments[k - 1]) of_a = a.load<Bits>(tile.row(segments[k]));
+          add(k);
+        }
       }
     }
     const SumOf<T> mine = add_one_of(add_one_of(sums[0], sums[1], 1), add_one_of(sums[2], sums[3], 1), 2);

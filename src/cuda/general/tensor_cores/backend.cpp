@@ -20,7 +20,7 @@ Verdict judge_on(Queue queue, const Problem& problem) {
 void multiply_tiles(const Context& context, const Csr& a, const Tiles& tiles, const View& b, const Scaling& scaling) {
   const cuda::Hardware& hardware = cuda::hardware_of(context.queue.device.index);
   const Problem problem = Problem::of(a, b, !tiles.are_complete);
-  const Config config = with_stages(fastest_config(problem, hardware), tiles.largest_bytes, hardware);
+  const Config config = fastest_config(problem, hardware);
   if (problem.has_aligned_tokens) return launch_product(context.queue, {a, tiles, b.transposed(), scaling}, config);
 
   const std::int64_t token_bytes = round_up(b.rows * value_bytes, 16);

@@ -13,11 +13,11 @@ using cuda::Hardware;
 /// Enough tokens that more would not change which kernel is faster.
 constexpr std::int64_t many_tokens = 4096;
 
-// Microseconds on an H100. Those for a slice, an entry or a tile are of one multiprocessor.
-constexpr double launch = 2.5, split_finish = 0.8;
-constexpr double slice_decode = 0.21, slice_token = 0.0026, lone_block = 1.25;
-constexpr double tile_start = 1, tile_token = 0.01;
-constexpr double csr_launch = 3, csr_vector_entry = 0.0003, csr_entry = 0.0009, csr_entry_token = 0.00003;
+// Microseconds on Hopper. Those for a slice, an entry or a tile are of one multiprocessor.
+constexpr double launch = 0.5, split_finish = 0.6;
+constexpr double slice_decode = 0.27, slice_token = 0.0016, slice_latency = 0.36;
+constexpr double tile_start = 1.7, tile_token = 0.012;
+constexpr double csr_launch = 3, csr_vector_entry = 0.00035, csr_entry = 0.0009, csr_entry_token = 0.00003;
 constexpr double pack_launches = 10, pack_tile = 1.5;
 constexpr double copy_launch = 2;
 constexpr double memory_efficiency = 0.9;
@@ -37,12 +37,12 @@ double copy_time(const Problem& problem, const Hardware& hardware) {
 double kernel_time(const Problem& problem, Config config, const Hardware& hardware) {
   const std::int64_t clusters = count_strips(problem.a) * ceil_div(problem.tokens, config.tokens);
   const auto blocks = static_cast<double>(ceil_div(clusters, hardware.resident_clusters.at(config.split)));
+  const double waves = std::ceil(blocks / resident_blocks(config.tokens));
   const auto slices = static_cast<double>(ceil_div(count_slices(problem.a), config.split));
-  const double decode = slice_decode * (blocks == 1 ? lone_block : 1);
-  const double work = blocks * slices * std::max(decode, slice_token * config.tokens);
+  // Decoding and the multiply share the bandwidth of shared memory, so their times add up.
+  const double work = slices * std::max(blocks * (slice_decode + slice_token * config.tokens), waves * slice_latency);
   const double finish = tile_start + tile_token * config.tokens + (config.split > 1 ? split_finish : 0);
-  return launch + std::max(work, memory_time(most_bytes(problem.a), hardware)) +
-         std::ceil(blocks / resident_blocks(config.tokens)) * finish;
+  return launch + std::max(work, memory_time(most_bytes(problem.a), hardware)) + waves * finish;
 }
 
 double bitmap_time(const Problem& problem, Config config, const Hardware& hardware) {
@@ -87,13 +87,6 @@ Config fastest_config(const Problem& problem, const Hardware& hardware) {
     if (tokens >= problem.tokens) break;
   }
   return best;
-}
-
-Config with_stages(Config config, int largest_tile_bytes, const Hardware& hardware) {
-  config.stages = most_stages;
-  while (hardware.blocks_that_fit(config.shared_bytes(largest_tile_bytes)) < resident_blocks(config.tokens))
-    --config.stages;
-  return config;
 }
 
 Verdict judge(const Problem& problem, const Hardware& hardware) {

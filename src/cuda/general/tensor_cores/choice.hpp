@@ -21,7 +21,7 @@ struct Problem {
 
 struct Verdict {
   enum Reason : std::uint8_t { other_card, too_sparse, too_small, slower, faster } reason;
-  Config config{};  ///< With no stages yet. This and the estimates are there if the matrix deserves the form.
+  Config config{};  ///< This and the estimates are there if the matrix deserves the form.
   double bitmap_microseconds = 0, csr_microseconds = 0;
 
   [[nodiscard]] bool deserves_form() const { return reason == slower || reason == faster; }
@@ -32,8 +32,6 @@ Verdict judge(const Problem& problem, const cuda::Hardware& hardware);
 /// It starts with the kernel's name.
 std::string describe(const Verdict& verdict, bool must_pack);
 
-/// With no stages yet: they depend on the pattern, and do not change the order of any sum.
 Config fastest_config(const Problem& problem, const cuda::Hardware& hardware);
-Config with_stages(Config config, int largest_tile_bytes, const cuda::Hardware& hardware);
 
 }  // namespace spmul::general::device::bitmap

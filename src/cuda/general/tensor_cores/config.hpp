@@ -14,7 +14,8 @@ inline constexpr std::array tile_tokens{16, 32, 64, 128, 256};
 /// The blocks whose registers a multiprocessor can hold.
 SPMUL_HOST_DEVICE constexpr int resident_blocks(int tokens) { return tokens <= 64 ? 2 : 1; }
 
-inline constexpr int most_stages = 12;
+/// The depth of the pipeline. Each stage holds a slice of both factors. More only delay the first.
+inline constexpr int stages = 4;
 /// The barriers come first, and the swizzle wants the stages at a multiple of this.
 inline constexpr int barrier_bytes = 1024;
 /// Lanes load values that they then drop, up to two beyond a tile's end.
@@ -27,7 +28,6 @@ SPMUL_HOST_DEVICE constexpr int dense_stage_bytes(int tokens) { return tokens * 
 struct Config {
   int tokens = 0;  ///< In a block's tile of the result, whose rows are a strip.
   int split = 1;   ///< Split-k: how many blocks of a cluster share that tile.
-  int stages = 0;  ///< The depth of the pipeline. Each holds a slice of both factors.
 
   /// The sums are staged where the pipeline was.
   [[nodiscard]] constexpr int shared_bytes(int largest_tile_bytes) const {

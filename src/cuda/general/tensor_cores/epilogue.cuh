@@ -73,12 +73,14 @@ class Epilogue {
     });
   }
 
-  /// The blocks of the cluster take turns at the pieces, and each adds the parts in the same order.
+  /// Each block of the cluster takes a run of the pieces, and each adds the parts in the same order.
   __device__ __forceinline__ void finish(const Csr& a, const View& x, int rank, int split) const {
     const int shift = floor_log2(line_size_ / piece_size);
     const int lines = min(strip_rows * Tokens / line_size_, static_cast<int>(output_.out.rows) - first_line_);
+    if (split == 1 && store_if_plain(lines, shift)) return;
+    const int run = ceil_div(lines << shift, split), end = min((rank + 1) * run, lines << shift);
 #pragma unroll 1
-    for (int piece = threadIdx.x + rank * consumer_threads; piece < lines << shift; piece += split * consumer_threads) {
+    for (int piece = rank * run + threadIdx.x; piece < end; piece += consumer_threads) {
       const int line = piece >> shift, along = (piece - (line << shift)) * piece_size;
       const int count = min(piece_size, static_cast<int>(output_.out.cols) - first_along_ - along);
       if (count <= 0) continue;
@@ -93,6 +95,30 @@ class Epilogue {
   }
 
  private:
+  /// The usual case, with no branch between a thread's pieces to make each wait for the last. It is false if they are
+  /// still to be done, as when a sum is not finite.
+  __device__ __forceinline__ bool store_if_plain(int lines, int shift) const {
+    const View& out = output_.out;
+    if (out.type == Type::fp32 || output_.c.is_present() || !output_.is_aligned) return false;
+    const int along = (threadIdx.x & ((1 << shift) - 1)) * piece_size;
+    if (first_along_ + along + piece_size > out.cols) return false;
+    float zero = 0;  // It stays 0 unless a sum is an infinity or a NaN.
+#pragma unroll 4
+    for (int line = threadIdx.x >> shift; line < lines; line += consumer_threads >> shift) {
+      const ptx::SharedAddress from = staged_ + line * pitch_ + along * sizeof(float);
+      const uint4 halves[2] = {ptx::load_shared_vector(from), ptx::load_shared_vector(from + sizeof(uint4))};
+      float sums[piece_size];
+      memcpy(sums, halves, sizeof(sums));
+#pragma unroll
+      for (float& sum : sums) {
+        zero += 0 * sum;
+        sum *= output_.alpha;
+      }
+      store_piece(&out.at<T>(0, first_line_ + line, first_along_ + along), sums);
+    }
+    return zero == 0;
+  }
+
   __device__ __forceinline__ static void add_parts(ptx::SharedAddress piece, int split, float (&sums)[piece_size]) {
 #pragma unroll 2
     for (int rank = 0; rank < split; ++rank) {

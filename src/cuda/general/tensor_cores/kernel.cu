@@ -50,7 +50,7 @@ struct Share {
 };
 
 struct alignas(barrier_bytes) Barriers {
-  ptx::Barrier full[most_stages], empty[most_stages];
+  ptx::Barrier full[stages], empty[stages];
 };
 
 /// A kernel with no static shared memory gets its dynamic memory at a multiple of 1024 bytes.
@@ -73,10 +73,10 @@ struct Stage {
     return after_barriers() + index * dense_stage_bytes(Tokens);
   }
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress tile(const Job& job) const {
-    return after_barriers() + job.config.stages * dense_stage_bytes(Tokens) + index * job.tiles.largest_bytes;
+    return after_barriers() + stages * dense_stage_bytes(Tokens) + index * job.tiles.largest_bytes;
   }
-  [[nodiscard]] __device__ __forceinline__ Stage next(const Job& job) const {
-    return index + 1 == job.config.stages ? Stage{0, phase ^ 1} : Stage{index + 1, phase};
+  [[nodiscard]] __device__ __forceinline__ Stage next() const {
+    return index + 1 == stages ? Stage{0, phase ^ 1} : Stage{index + 1, phase};
   }
 };
 
@@ -96,7 +96,7 @@ class Producer {
     Extent own = extent_of(lane);
 
     // The first tiles are on their way while the kernel that writes x is still running.
-    const int early = min(job_.config.stages, share_.slices);
+    const int early = min(stages, share_.slices);
     if (lane < early) load_tile({lane}, own);
     if (lane == 0) ptx::prefetch_map(map());
     ptx::wait_for_previous_kernel();
@@ -115,7 +115,7 @@ class Producer {
           load_tile(stage, extent);
           load_x(stage, slice);
         }
-        stage = stage.next(job_);
+        stage = stage.next();
       }
       own = ahead;
     }
@@ -175,7 +175,7 @@ __device__ __forceinline__ void multiply(const Job& job, int slices, int warp, i
       ptx::dense_wgmma<Element, Tokens>(current.registers[i], part, slice + i > 0);
     }
     ptx::wgmma_commit();
-    stage = stage.next(job);
+    stage = stage.next();
     if (slice + 1 < slices) next = decode();
     ptx::wgmma_wait<0>();
     if (lane == 0) used.empty().arrive();
@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(threads_of(Tokens), resident_blocks(Tokens))
   ptx::declare_accumulators<Tokens / 2>();
   const Share share(job);
   const int warp = ptx::warp_index(), lane = threadIdx.x % warp_size;
-  if (threadIdx.x < job.config.stages) {
+  if (threadIdx.x < stages) {
     barriers().full[threadIdx.x].init(1);
     barriers().empty[threadIdx.x].init(warps);
     ptx::fence_barrier_init();

@@ -63,8 +63,8 @@ TEST(BitmapChoice, EveryChoiceCanRun) {
     for (const std::int64_t cols : {1, 64, 130, 4096, 100'000}) {
       for (const std::int64_t tokens : {1, 17, 64, 129, 5000}) {
         const Problem problem = problem_of(200, cols, 0.5, tokens);
-        const Config config = with_stages(fastest_config(problem, hardware), full_tile_bytes, hardware);
-        EXPECT_GE(config.stages, 3);
+        const Config config = fastest_config(problem, hardware);
+        EXPECT_GE(hardware.blocks_that_fit(config.shared_bytes(full_tile_bytes)), resident_blocks(config.tokens));
         EXPECT_LE(config.shared_bytes(full_tile_bytes), hardware.shared_bytes_per_block);
         EXPECT_LE(config.split, count_slices(problem.a));
         EXPECT_GT(hardware.resident_clusters.at(config.split), 0);

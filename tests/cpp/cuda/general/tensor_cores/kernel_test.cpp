@@ -15,7 +15,7 @@ struct Trial {
   Type type = Type::bf16, result_type = type;
   Shape shape{150, 330};
   std::int64_t tokens = 20;
-  bitmap::Config config{32, 1, 3};
+  bitmap::Config config{32, 1};
   Layout out_layout = Layout::padded_cols;
   double alpha = 1, beta = 0;  ///< c is the output itself.
   bool is_kept = true;
@@ -108,7 +108,7 @@ TEST_F(GpuBitmapKernel, EachTileInEachTypeAndOrder) {
   for (const int tile : bitmap::tile_tokens) {
     for (const Type type : {Type::bf16, Type::fp16}) {
       const Layout layout = type == Type::bf16 ? Layout::padded_cols : Layout::padded_rows;
-      EXPECT_TRUE(is_exact({.type = type, .tokens = tile + 3, .config = {tile, 1, 3}, .out_layout = layout}));
+      EXPECT_TRUE(is_exact({.type = type, .tokens = tile + 3, .config = {tile, 1}, .out_layout = layout}));
     }
   }
 }
@@ -116,7 +116,7 @@ TEST_F(GpuBitmapKernel, EachTileInEachTypeAndOrder) {
 TEST_F(GpuBitmapKernel, EachSplit) {
   for (int split = 2; split <= cuda::Card::max_cluster; ++split) {
     const int tile = bitmap::tile_tokens.at(split % bitmap::tile_tokens.size());
-    EXPECT_TRUE(is_exact({.shape = {129, 520}, .tokens = tile - split, .config = {tile, split, 2}}));
+    EXPECT_TRUE(is_exact({.shape = {129, 520}, .tokens = tile - split, .config = {tile, split}}));
   }
 }
 
@@ -124,8 +124,8 @@ TEST_F(GpuBitmapKernel, ShapesAtTheEdgesOfItsLoops) {
   EXPECT_TRUE(is_exact({.shape = {1, 1}, .tokens = 1}));
   EXPECT_TRUE(is_exact({.shape = {1, 70}, .out_layout = Layout::rows}));
   EXPECT_TRUE(is_exact({.shape = {128, 64}, .tokens = 32}));
-  EXPECT_TRUE(is_exact({.shape = {20, 67 * 64}, .tokens = 1, .config = {16, 1, bitmap::most_stages}}));
-  EXPECT_TRUE(is_exact({.shape = {260, 65}, .tokens = 11 * 16, .config = {16, 1, 2}}));
+  EXPECT_TRUE(is_exact({.shape = {20, 67 * 64}, .tokens = 1, .config = {16, 1}}));
+  EXPECT_TRUE(is_exact({.shape = {260, 65}, .tokens = 11 * 16, .config = {16, 1}}));
 }
 
 TEST_F(GpuBitmapKernel, ScalingIntoAnyStridesAndFp32) {
@@ -139,7 +139,9 @@ TEST_F(GpuBitmapKernel, ScalingIntoAnyStridesAndFp32) {
 TEST_F(GpuBitmapKernel, TilesThatArePackedForOneProduct) { EXPECT_TRUE(is_exact({.is_kept = false})); }
 
 TEST_F(GpuBitmapKernel, WhatIsNotFiniteMeetsOnlyStoredEntries) {
-  EXPECT_TRUE(is_exact({.config = {16, 2, 3}, .has_specials = true}));
+  EXPECT_TRUE(is_exact({.config = {16, 2}, .has_specials = true}));
+  for (const Layout layout : {Layout::padded_rows, Layout::padded_cols})
+    EXPECT_TRUE(is_exact({.tokens = 70, .config = {64, 1}, .out_layout = layout, .alpha = 2, .has_specials = true}));
   EXPECT_TRUE(is_exact({.type = Type::fp16, .out_layout = Layout::rows, .alpha = 2, .beta = 1, .has_specials = true}));
 }
 
