@@ -77,7 +77,16 @@ class WarpSums {
       });
       if (writer.is_plain()) return;
     }
-    finish_in_a_loop<HasRoom>(job, first, writer);
+    finish_in_a_loop<HasRoom>(job, first, writer, job.activates_in_place);
+  }
+
+  /// The same in far less code, for a kernel that is compiled for many cards and has warps enough to hide the loop.
+  template <class Writer>
+  __device__ __forceinline__ void finish_compactly(const Job& job, Origin first, Writer& writer) const {
+    const bool only_converts = job.activates_in_place && job.epilogue.activation.kind == Activation::identity &&
+                               job.up_rows == 0 && job.adds == Job::Adds::nothing;
+    if (!only_converts || !writer.is_plain()) return finish_in_a_loop<true>(job, first, writer, only_converts);
+    unrolled<chunks / run_chunks>([&](auto run) { store_run<run * run_chunks, false>(first, writer); });
   }
 
  private:
@@ -205,7 +214,8 @@ class WarpSums {
   }
 
   template <bool HasRoom, class Writer>
-  __device__ __forceinline__ void finish_in_a_loop(const Job& job, Origin first, Writer& writer) const {
+  __device__ __forceinline__ void finish_in_a_loop(const Job& job, Origin first, Writer& writer,
+                                                   bool is_activated) const {
     const Activation& activation = job.epilogue.activation;
 #pragma unroll 1
     for (int index = 0; index < (is_gated(job) ? row_registers : registers); index += Values::count) {
@@ -217,11 +227,10 @@ class WarpSums {
         Values up{};
         if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_registers + index);
         ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
-      } else if (!job.activates_in_place || job.adds != Job::Adds::nothing) {
+      } else if (!is_activated || job.adds != Job::Adds::nothing) {
         // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
 #pragma unroll 1
-        for (int side = job.activates_in_place ? 1 : 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1);
-             ++side) {
+        for (int side = is_activated ? 1 : 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
           if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
           if (side == 1) break;
           if (HasRoom && job.activates_exactly) {
