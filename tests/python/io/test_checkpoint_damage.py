@@ -170,7 +170,7 @@ def damaged(content, rng):
     if way == 1:
         return joined(mutated(header, rng), data)
     if way == 2:
-        notes = json.loads(header["__metadata__"].get("spmul.weights", "{}"))
+        notes = json.loads(header.setdefault("__metadata__", {}).get("spmul.weights", "{}"))
         header["__metadata__"]["spmul.weights"] = json.dumps(mutated(notes, rng))
         return joined(header, data)
     changed = bytearray(content)
