@@ -173,7 +173,7 @@ def test_a_subpackage_is_imported_on_first_use(monkeypatch):
 
 
 @pytest.mark.parametrize("make", [spmul.compress, spmul.as_sparse])
-@pytest.mark.parametrize("call", [np.asarray, np.count_nonzero, np.sum, np.mean, lambda m: np.dot(np.eye(4), m)])
+@pytest.mark.parametrize("call", [np.asarray, np.count_nonzero, np.prod, np.mean, lambda m: np.dot(np.eye(4), m)])
 def test_numpy_does_not_take_a_sparse_object_for_one_element(make, call):
     with pytest.raises(TypeError):
         call(make(np.eye(4, dtype=np.float32)))
