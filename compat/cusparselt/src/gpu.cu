@@ -99,6 +99,12 @@ void mark(const Compressed& weights, spmul_stream stream) {
   launch(mark_kernel, weights.batches, marked_rows, false, stream, weights);
 }
 
+bool end_exists(const Compressed& weights) {
+  cudaPointerAttributes last{};
+  check(cudaPointerGetAttributes(&last, weights.batch(weights.batches).data - 1), "looking up a weight's memory");
+  return last.type != cudaMemoryTypeUnregistered;
+}
+
 Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream) {
   Compressed copied = weights;
   auto* const queue = static_cast<cudaStream_t>(stream);

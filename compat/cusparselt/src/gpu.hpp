@@ -8,6 +8,9 @@ namespace spmul::dropin::gpu {
 
 void mark(const Compressed& weights, spmul_stream stream);
 
+/// Whether the memory at the end of the weights is allocated.
+bool end_exists(const Compressed& weights);
+
 /// A copy in spmul's order with no mark, in memory that `release` gives back.
 Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream);
 void release(const Compressed& copied, spmul_stream stream) noexcept;

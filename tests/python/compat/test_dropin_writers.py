@@ -3,6 +3,7 @@
 dropin-buffers.npz holds what the drop-in of spmul 0.1.0, and cuSPARSELt 0.8.0 on an H100, made of `weight_of` a case.
 """
 
+from ctypes import c_void_p
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,23 @@ def test_by_default_it_gives_no_numbers_and_the_cause_is_named(client_for, devic
     own.multiply()
     assert wrong_elements(own.case, own.inputs, own.result()) == 0
     assert capfd.readouterr().err.count("set SPMUL_DROPIN_WRITER=nvidia if") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_shorter_buffer_is_not_read_past_its_end(client_for, capfd):
+    client, page = client_for(""), np.zeros(2 << 20, np.uint8)
+    with np.load(SAMPLES) as samples:
+        buffer = samples["nvidia-fp16"]
+        assert buffer.size < samples["pytorch-fp16"].size
+    run, own = run_on(client, CASES["fp16"], buffer), Run(client, CASES["fp16"])
+    page[-buffer.size :] = buffer
+    run.memory[run.case.side] = c_void_p(client.memory.upload(page).value + page.size - buffer.size)
+    run.multiply()
+    assert is_filled(run)
+    own.compress()
+    own.multiply()
+    assert "set SPMUL_DROPIN_WRITER=nvidia if" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("name", CASES)
