@@ -14,7 +14,7 @@ using cuda::Hardware;
 constexpr std::int64_t many_tokens = 4096;
 
 // Microseconds on Hopper. Those for a slice, an entry or a tile are of one multiprocessor.
-constexpr double launch = 0.5, split_finish = 0.6;
+constexpr double launch = 0.5, split_finish = 0.3, split_part_token = 0.008;
 constexpr double slice_decode = 0.27, slice_token = 0.0016, slice_latency = 0.36;
 constexpr double tile_start = 1.7, tile_token = 0.012;
 constexpr double csr_launch = 3, csr_vector_entry = 0.00035, csr_entry = 0.0009, csr_entry_token = 0.00003;
@@ -41,7 +41,11 @@ double kernel_time(const Problem& problem, Config config, const Hardware& hardwa
   const auto slices = static_cast<double>(ceil_div(count_slices(problem.a), config.split));
   // Decoding and the multiply share the bandwidth of shared memory, so their times add up.
   const double work = slices * std::max(blocks * (slice_decode + slice_token * config.tokens), waves * slice_latency);
-  const double finish = tile_start + tile_token * config.tokens + (config.split > 1 ? split_finish : 0);
+  const double finish =
+      tile_start + tile_token * config.tokens +
+      (config.split > 1 ? split_finish + split_part_token * config.split *
+                                             static_cast<double>(std::min<std::int64_t>(problem.tokens, config.tokens))
+                        : 0);
   return launch + std::max(work, memory_time(most_bytes(problem.a), hardware)) + waves * finish;
 }
 

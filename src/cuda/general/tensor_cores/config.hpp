@@ -31,7 +31,7 @@ struct Config {
 
   /// The sums are staged where the pipeline was.
   [[nodiscard]] constexpr int shared_bytes(int largest_tile_bytes) const {
-    const int pipeline = stages * (dense_stage_bytes(tokens) + largest_tile_bytes) + overread_bytes;
+    const int pipeline = stages * (dense_stage_bytes(tokens) + largest_tile_bytes + overread_bytes);
     const int sums = (strip_rows + line_padding) * (tokens + line_padding) * static_cast<int>(sizeof(float));
     return barrier_bytes + std::max(pipeline, sums);
   }

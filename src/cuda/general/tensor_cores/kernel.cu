@@ -73,7 +73,7 @@ struct Stage {
     return after_barriers() + index * dense_stage_bytes(Tokens);
   }
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress tile(const Job& job) const {
-    return after_barriers() + stages * dense_stage_bytes(Tokens) + index * job.tiles.largest_bytes;
+    return after_barriers() + stages * dense_stage_bytes(Tokens) + index * (job.tiles.largest_bytes + overread_bytes);
   }
   [[nodiscard]] __device__ __forceinline__ Stage next() const {
     return index + 1 == stages ? Stage{0, phase ^ 1} : Stage{index + 1, phase};
@@ -178,6 +178,7 @@ __device__ __forceinline__ void multiply(const Job& job, int slices, int warp, i
     stage = stage.next();
     if (slice + 1 < slices) next = decode();
     ptx::wgmma_wait<0>();
+    __syncwarp();
     if (lane == 0) used.empty().arrive();
   };
   Fragments even = decode(), odd{};
