@@ -28,12 +28,6 @@ __device__ __forceinline__ float min_keeping_nan(float a, float b) {
   return a;
 }
 
-/// The bits of an fp32 or int32 number as fp32, with no branch.
-__device__ __forceinline__ float to_float(std::uint32_t bits, bool is_integer) {
-  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cvt.rn.f32.s32 %0, %0; }" : "+r"(bits) : "r"(int{is_integer}));
-  return __uint_as_float(bits);
-}
-
 /// To nearest even, in the low byte. It saturates, and NaN becomes 0.
 __device__ __forceinline__ std::uint32_t round_to_int8(float x) {
   std::uint32_t bits;

@@ -36,8 +36,8 @@ struct Traits {
   /// Each element takes Epilogue::apply, in fp64. That is for an int32 result, and for operands beyond one addend.
   bool finishes_by_element = false;
   bool activates_exactly = false;  ///< An fp32 result gets no approximation.
-  /// The activation is one of the usual ones and no addend precedes it, so it and the gate are passes over the sums.
-  bool activates_in_place = false;
+  /// Any activation is ReLU, GELU or SiLU, with no scale, and no addend precedes it.
+  bool has_usual_epilogue = false;
 
   bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
@@ -53,7 +53,7 @@ struct Traits {
     activates_exactly = kind > Activation::relu && out.type == Type::fp32;
     const bool is_usual = kind <= Activation::silu && e.activation.scale == 1 && !activates_exactly;
     if (adds == Adds::before_activation && is_usual && kind == Activation::identity) adds = Adds::after_activation;
-    activates_in_place = is_usual && adds != Adds::before_activation && !finishes_by_element;
+    has_usual_epilogue = is_usual && adds != Adds::before_activation && !finishes_by_element;
 
     tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
     out_takes_token_pairs = tokens_contiguous_in_out && has_runs(product, out, 2 * size_of(out.type));

@@ -1,8 +1,8 @@
 // A warp's accumulators, and their way to the output.
 //
-// A multiprocessor has two of these warps for each scheduler, so nothing hides a branch or a chain of dependent
-// instructions. The usual steps are therefore passes of straight code over the accumulators, each behind one
-// branch. The rest would make too much code, so it is a loop over chunks, which takes four times as long for each.
+// With two warps for each scheduler, nothing hides a branch or a miss in the instruction cache, and straight code for a
+// whole tile overflows that cache. So the cheap steps are passes over all the accumulators, and the usual epilogues are
+// a short loop over runs of chunks, with few branches. The rest is a loop over single chunks, which is much slower.
 #pragma once
 
 #include "cuda/structured/epilogue/elementwise.cuh"
@@ -69,31 +69,17 @@ class WarpSums {
   /// Without `HasRoom`, the accumulators leave too few registers to finish by element or to activate exactly.
   template <bool HasRoom, class Writer>
   __device__ __forceinline__ void finish(const Job& job, Origin first, Writer& writer) const {
-    if (job.activates_in_place) {
-      for_each_run(job, [&](auto start) {
-        activate_in_place<start>(job);
-        if (!writer.is_plain()) return;
-        job.adds == Job::Adds::nothing ? store_run<start, false>(first, writer) : store_run<start, true>(first, writer);
-      });
-      if (writer.is_plain()) return;
+    if (job.has_usual_epilogue && writer.is_plain()) {
+      finish_by_runs(job, first, writer);
+    } else {
+      finish_by_chunks<HasRoom>(job, first, writer);
     }
-    finish_in_a_loop<HasRoom>(job, first, writer, job.activates_in_place);
-  }
-
-  /// The same in far less code, for a kernel that is compiled for many cards and has warps enough to hide the loop.
-  template <class Writer>
-  __device__ __forceinline__ void finish_compactly(const Job& job, Origin first, Writer& writer) const {
-    const bool only_converts = job.activates_in_place && job.epilogue.activation.kind == Activation::identity &&
-                               job.up_rows == 0 && job.adds == Job::Adds::nothing;
-    if (!only_converts || !writer.is_plain()) return finish_in_a_loop<true>(job, first, writer, only_converts);
-    unrolled<chunks / run_chunks>([&](auto run) { store_run<run * run_chunks, false>(first, writer); });
   }
 
  private:
   static_assert(Registers::tokens % chunk_tokens == 0);
   static constexpr int chunks = registers / Values::count, row_chunks = chunks / Registers::rows;
-  /// A run of chunks is activated while the one before it is on its way to memory.
-  static constexpr int run_chunks = row_chunks > 5 ? row_chunks / 2 : row_chunks;
+  static constexpr int run_chunks = row_chunks > 5 ? row_chunks / 2 : row_chunks, runs = chunks / run_chunks;
   static_assert(row_chunks % run_chunks == 0);
 
   __device__ __forceinline__ static bool is_gated(const Job& job) { return Registers::rows == 2 && job.up_rows != 0; }
@@ -122,32 +108,22 @@ class WarpSums {
     unrolled<chunks>([&](auto index) { update_chunk<index>(change); });
   }
 
-  /// Calls visit(its first chunk) for each run of results. A gated tile has them in its first row, and `up` below.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_run(const Job& job, Visit visit) const {
-    unrolled<chunks / run_chunks>([&](auto run) {
-      constexpr int start = run * run_chunks;
-      if (start < row_chunks || !is_gated(job)) visit(std::integral_constant<int, start>{});
-    });
-  }
-
-  /// Calls visit(the chunk that starts at register `first`). Registers have no run-time index, so this branches to that
-  /// chunk's own code.
+  /// Calls visit(`index` as a constant). Registers have no run-time index, so this branches to that index's own code.
   template <int Begin, int End, class Visit>
-  __device__ __forceinline__ void visit_chunk(int first, Visit visit) const {
-    if constexpr (Begin + 1 == End) {
-      visit(read<Begin>());
-    } else if (constexpr int middle = (Begin + End) / 2; first < middle * Values::count) {
-      visit_chunk<Begin, middle>(first, visit);
+  __device__ __forceinline__ static void visit_index(int index, Visit visit) {
+    if constexpr (Begin + 1 >= End) {
+      visit(std::integral_constant<int, Begin>{});
+    } else if (constexpr int middle = (Begin + End) / 2; index < middle) {
+      visit_index<Begin, middle>(index, visit);
     } else {
-      visit_chunk<middle, End>(first, visit);
+      visit_index<middle, End>(index, visit);
     }
   }
 
   template <int Begin, int End>
-  [[nodiscard]] __device__ __forceinline__ Values chunk_at(int first) const {
+  [[nodiscard]] __device__ __forceinline__ Values chunk_at(int index) const {
     Values found;
-    visit_chunk<Begin, End>(first, [&](const Values& chunk) { found = chunk; });
+    visit_index<Begin, End>(index, [&](auto own) { found = read<own>(); });
     return found;
   }
 
@@ -172,65 +148,78 @@ class WarpSums {
     });
   }
 
-  template <int Start, Activation::Kind Kind>
-  __device__ __forceinline__ void activate_run(const Activation& activation) const {
+  /// Calls change(a chunk of the first run, the same chunk of run `Other`), in place.
+  template <int Other = 0, class Change>
+  __device__ __forceinline__ void update_first_run(Change change) const {
     unrolled<run_chunks>([&](auto i) {
-      update_chunk<Start + i>([&](Values& chunk, int) { activate_as<Kind>(activation, chunk.values); });
+      const Values other = Other == 0 ? Values{} : read<Other * run_chunks + i>();
+      update_chunk<i>([&](Values& chunk, int) { change(chunk, other); });
     });
   }
 
-  template <int Start>
-  __device__ __forceinline__ void activate_in_place(const Job& job) const {
-    const Activation& activation = job.epilogue.activation;
-    if (activation.kind != Activation::identity) {
-      if (activation.kind == Activation::relu) {
-        activate_run<Start, Activation::relu>(activation);
-      } else if (activation.kind == Activation::silu) {
-        activate_run<Start, Activation::silu>(activation);
-      } else {
-        activate_run<Start, Activation::gelu>(activation);
-      }
-    }
-    if constexpr (Registers::rows == 2 && Start < row_chunks) {
-      if (!is_gated(job)) return;
-      unrolled<run_chunks>([&](auto i) {
-        const Values up = read<row_chunks + Start + i>();
-        update_chunk<Start + i>([&](Values& gate, int) { gate.multiply(up); });
-      });
-    }
+  __device__ __forceinline__ void activate_first_run(const Activation& activation) const {
+    const auto activate = [&]<Activation::Kind Kind>() {
+      update_first_run([&](Values& chunk, const Values&) { activate_as<Kind>(activation, chunk.values); });
+    };
+    if (activation.kind == Activation::identity) return;
+    if (activation.kind == Activation::relu) return activate.template operator()<Activation::relu>();
+    if (activation.kind == Activation::silu) return activate.template operator()<Activation::silu>();
+    activate.template operator()<Activation::gelu>();
   }
 
-  template <int Start, bool HasAddend, class Writer>
-  __device__ __forceinline__ void store_run(Origin first, Writer& writer) const {
-    const int tokens = first.token_end - first.token;
+  template <bool HasAddend, class Writer>
+  __device__ __forceinline__ void store_first_run(int feature, int first_token, int tokens, Writer& writer) const {
     unrolled<run_chunks>([&](auto i) {
-      constexpr int index = Start + i;
-      constexpr int feature = feature_of(index * Values::count), token = token_of(index * Values::count);
+      const int token = first_token + i * chunk_tokens;
       if (token >= tokens) return;
-      Values chunk = read<index>();
+      Values chunk = read<i>();
       if constexpr (HasAddend) writer.add_plainly(chunk, feature, token);
       writer.template store_plainly<HasAddend>(chunk, feature, token);
     });
   }
 
+  /// Each run moves to the registers of the first, so that they share its code. It is activated while the run before it
+  /// is on its way to memory. A gated tile has its results in the first row, and `up` in the second.
+  template <class Writer>
+  __device__ __forceinline__ void finish_by_runs(const Job& job, Origin first, Writer& writer) const {
+    const int tokens = first.token_end - first.token, count = is_gated(job) ? runs / 2 : runs;
+#pragma unroll 1
+    for (int run = 0;;) {
+      activate_first_run(job.epilogue.activation);
+      if constexpr (Registers::rows == 2) {
+        if (is_gated(job)) {
+          visit_index<runs / 2, runs>(runs / 2 + run, [&](auto other) {
+            update_first_run<other>([](Values& gate, const Values& up) { gate.multiply(up); });
+          });
+        }
+      }
+      const int index = run * run_chunks * Values::count, feature = feature_of(index), token = token_of(index);
+      job.adds == Job::Adds::nothing ? store_first_run<false>(feature, token, tokens, writer)
+                                     : store_first_run<true>(feature, token, tokens, writer);
+      if (++run >= count) return;
+      if constexpr (runs > 1) {
+        visit_index<1, runs>(
+            run, [&](auto other) { update_first_run<other>([](Values& chunk, const Values& next) { chunk = next; }); });
+      }
+    }
+  }
+
   template <bool HasRoom, class Writer>
-  __device__ __forceinline__ void finish_in_a_loop(const Job& job, Origin first, Writer& writer,
-                                                   bool is_activated) const {
+  __device__ __forceinline__ void finish_by_chunks(const Job& job, Origin first, Writer& writer) const {
     const Activation& activation = job.epilogue.activation;
 #pragma unroll 1
-    for (int index = 0; index < (is_gated(job) ? row_registers : registers); index += Values::count) {
-      const int feature = feature_of(index), token = token_of(index);
+    for (int index = 0; index < (is_gated(job) ? row_chunks : chunks); ++index) {
+      const int feature = feature_of(index * Values::count), token = token_of(index * Values::count);
       if (token >= first.token_end - first.token) continue;
       Values chunk = chunk_at<0, chunks>(index);
-      const auto visit_up = [&](auto visit) { visit_chunk<chunks / 2, chunks>(row_registers + index, visit); };
       if (HasRoom && job.finishes_by_element) {
         Values up{};
-        if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_registers + index);
+        if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_chunks + index);
         ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
-      } else if (!is_activated || job.adds != Job::Adds::nothing) {
+      } else if (job.has_epilogue) {
         // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
 #pragma unroll 1
-        for (int side = is_activated ? 1 : 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
+        for (int side = 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
           if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
           if (side == 1) break;
           if (HasRoom && job.activates_exactly) {
@@ -238,7 +227,8 @@ class WarpSums {
           } else {
             activate_fast(activation, chunk.values);
           }
-          if (is_gated(job)) visit_up([&](const Values& up) { chunk.multiply(up); });
+          if (is_gated(job))
+            visit_index<chunks / 2, chunks>(row_chunks + index, [&](auto up) { chunk.multiply(read<up>()); });
         }
       }
       writer.store(chunk, feature, token);

@@ -38,11 +38,6 @@ class WarpWriter {
     sums.template finish<true>(job_, first_, *this);
   }
 
-  template <class Registers>
-  __device__ __forceinline__ void write_compactly(WarpSums<Registers> sums) const {
-    sums.finish_compactly(job_, first_, *this);
-  }
-
   // The rest is what WarpSums asks of a writer.
   [[nodiscard]] __device__ __forceinline__ bool is_plain() const {
     return job_.out_is_plain && (job_.adds == Job::Adds::nothing || job_.addend_is_plain);

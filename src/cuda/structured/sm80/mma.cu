@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   if (!reduction.is_owner()) return;
   if constexpr (Tile.splits_fp32) product.redo_sums_that_are_not_finite(job, origin);
   sums.scale_and_add_bias(job, writer.own_operands(header.operands.view(), warp));
-  writer.write_compactly(sums);
+  writer.write(sums);
 }
 
 }  // namespace
