@@ -86,12 +86,10 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, Sha
 /// Makes a group of the stores that this thread has started since the last.
 __device__ __forceinline__ void commit_stores() { ::cuda::ptx::cp_async_bulk_commit_group(); }
 
-/// If `condition` holds, waits until at most `Pending` of this thread's groups are still reading shared memory.
+/// Waits until at most `Pending` of this thread's groups are still reading shared memory.
 template <int Pending>
-__device__ __forceinline__ void wait_for_store_reads(bool condition = true) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cp.async.bulk.wait_group.read %0; }" ::"n"(Pending),
-               "r"(int{condition})
-               : "memory");
+__device__ __forceinline__ void wait_for_store_reads() {
+  ::cuda::ptx::cp_async_bulk_wait_group_read(::cuda::ptx::n32_t<Pending>{});
 }
 
 }  // namespace spmul::ptx

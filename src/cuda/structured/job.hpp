@@ -31,8 +31,9 @@ struct Traits {
   /// These are the usual case: 16-bit elements, in aligned runs of four along the output's contiguous axis.
   bool out_is_plain = false, addend_is_plain = false;
 
-  bool has_epilogue = false;        ///< The epilogue is not trivial.
-  bool has_token_operands = false;  ///< There is a scale or a bias for each token.
+  bool has_epilogue = false;               ///< The epilogue is not trivial.
+  bool has_token_operands = false;         ///< There is a scale or a bias for each token.
+  bool operands_have_usual_types = false;  ///< The scales and the bias are fp32, bf16 or fp16.
   /// Each element takes Epilogue::apply, in fp64. That is for an int32 result, and for operands beyond one addend.
   bool finishes_by_element = false;
   bool activates_exactly = false;  ///< An fp32 result gets no approximation.
@@ -47,6 +48,8 @@ struct Traits {
     const View& out = product.out;
     has_epilogue = !e.is_trivial();
     has_token_operands = e.token_scale.is_present() || (e.bias.row_stride != 0 && e.bias.col_stride == 0);
+    operands_have_usual_types =
+        has_usual_type(e.feature_scale) && has_usual_type(e.token_scale) && has_usual_type(e.bias);
     finishes_by_element = !find_addend(e) || (out.type == Type::int32 && has_epilogue);
     if (finishes_by_element) adds = Adds::nothing;
     const Activation::Kind kind = e.activation.kind;
@@ -81,6 +84,10 @@ struct Traits {
   }
 
  private:
+  static bool has_usual_type(const View& view) {
+    return !view.is_present() || view.type == Type::fp32 || view.type == Type::bf16 || view.type == Type::fp16;
+  }
+
   /// Whether each line is whole, aligned runs of `bytes`. A group may start at any token, so those have none.
   [[nodiscard]] bool has_runs(const Product& product, const View& view, int bytes) const {
     const View lines = lines_of(view);

@@ -24,31 +24,22 @@ struct OperandView {
   }
 };
 
-/// A scale or a bias on its way from memory. For the usual types nothing branches, so one does not wait for another.
-class Operand {
- public:
-  __device__ __forceinline__ Operand(const View& view, bool is_wanted, int batch, int token, int row)
-      : type_(view.type), exists_(is_wanted && view.is_present()) {
-    const std::int64_t index = view.offset(batch, token, row);
-    const bool is_half = type_ == Type::bf16 || type_ == Type::fp16;
-    half_ = ptx::load_if<2>(exists_ && is_half, static_cast<const std::uint16_t*>(view.data) + index);
-    whole_ =
-        __uint_as_float(ptx::load_if<4>(exists_ && type_ == Type::fp32, static_cast<const float*>(view.data) + index));
-    if (exists_ && !is_half && type_ != Type::fp32) [[unlikely]]
-      whole_ = load_real<float>(view.data, type_, index);
+/// An element of a scale or a bias, or `absent`. For fp32, bf16 and fp16 nothing branches, so loads can overlap.
+template <bool HasUsualType>
+__device__ __forceinline__ float operand_or(float absent, const View& view, bool is_wanted, int batch, int token,
+                                            int row) {
+  const bool exists = is_wanted && view.is_present();
+  if constexpr (HasUsualType) {
+    const bool is_half = view.type != Type::fp32;
+    const std::byte* from =
+        static_cast<const std::byte*>(view.data) + view.offset(batch, token, row) * (is_half ? 2 : 4);
+    const std::uint32_t half = ptx::load_if<2>(exists && is_half, from),
+                        whole = ptx::load_if<4>(exists && !is_half, from);
+    return !exists ? absent : (is_half ? ptx::widen_half(half, view.type == Type::bf16) : __uint_as_float(whole));
+  } else {
+    return exists ? view.load<float>(batch, token, row) : absent;
   }
-
-  [[nodiscard]] __device__ __forceinline__ float value_or(float absent) const {
-    const float widened = ptx::widen_half(half_, type_ == Type::bf16);
-    return !exists_ ? absent : (type_ == Type::bf16 || type_ == Type::fp16 ? widened : whole_);
-  }
-
- private:
-  Type type_;
-  bool exists_;
-  std::uint16_t half_;
-  float whole_;
-};
+}
 
 /// These are loaded into shared memory before the tile has been multiplied, so that the epilogue need not wait.
 template <int Features, int Tokens>
@@ -64,21 +55,12 @@ struct alignas(16) TileOperands {
     if (e.bias.is_present()) ptx::prefetch_to_l2(e.bias.address(origin.batch, 0, row));
   }
 
-  /// `threads` threads call this, and `thread` counts them.
-  __device__ __forceinline__ void load(const Job& job, Origin origin, int thread, int threads) {
+  /// `Threads` threads call this, and `thread` counts them.
+  template <int Threads>
+  __device__ __forceinline__ void load(const Job& job, Origin origin, int thread) {
     static_assert(sizeof(TileOperands) == operand_bytes(Features, Tokens));
-    const Epilogue& e = job.epilogue;
-#pragma unroll 1
-    for (int i = thread; i < Features + (job.has_token_operands ? Tokens : 0); i += threads) {
-      const bool is_feature = i < Features;
-      const int row = is_feature ? row_of(job, origin, i) : 0, token = is_feature ? 0 : origin.token + i - Features;
-      const View& scale = is_feature ? e.feature_scale : e.token_scale;
-      const bool owns_bias = is_feature ? e.bias.row_stride == 0 : e.bias.row_stride != 0 && e.bias.col_stride == 0;
-      const bool exists = row < job.weight.rows && token < origin.token_end;
-      const Operand own_scale(scale, exists, origin.batch, token, row),
-          own_bias(e.bias, exists && owns_bias, origin.batch, token, row);
-      scale_and_bias[i] = {(is_feature ? e.alpha : 1) * own_scale.value_or(1), own_bias.value_or(0)};
-    }
+    job.operands_have_usual_types ? load_as<Threads, true>(job, origin, thread)
+                                  : load_as<Threads, false>(job, origin, thread);
   }
 
   [[nodiscard]] __device__ __forceinline__ OperandView view() const {
@@ -86,6 +68,41 @@ struct alignas(16) TileOperands {
   }
 
  private:
+  template <int Threads, bool Usual>
+  __device__ __forceinline__ void load_as(const Job& job, Origin origin, int thread) {
+    const Epilogue& e = job.epilogue;
+    fill<Features, Threads, Usual>(scale_and_bias, thread, [&](int i) {
+      const int row = row_of(job, origin, i);
+      const bool exists = row < static_cast<int>(job.weight.rows);
+      return float2{e.alpha * operand_or<Usual>(1, e.feature_scale, exists, origin.batch, 0, row),
+                    operand_or<Usual>(0, e.bias, exists && e.bias.row_stride == 0, origin.batch, 0, row)};
+    });
+    if (!job.has_token_operands) return;
+    // In a small tile, other warps than those above get these.
+    fill<Tokens, Threads, Usual>(scale_and_bias + Features, Threads - 1 - thread, [&](int i) {
+      const int token = origin.token + i;
+      const bool exists = token < origin.token_end, has_bias = e.bias.row_stride != 0 && e.bias.col_stride == 0;
+      return float2{operand_or<Usual>(1, e.token_scale, exists, origin.batch, token, 0),
+                    operand_or<Usual>(0, e.bias, exists && has_bias, origin.batch, token, 0)};
+    });
+  }
+
+  /// Sets to[i] to pair_of(i) for each i below `Count`. A lone warp is slow unless it has several on their way.
+  template <int Count, int Threads, bool Overlaps, class PairOf>
+  __device__ __forceinline__ static void fill(float2* to, int thread, PairOf pair_of) {
+    constexpr int at_once = Overlaps ? std::min(4, ceil_div(Count, Threads)) : 1;
+#pragma unroll 1
+    for (int first = thread; first < Count; first += at_once * Threads) {
+      float2 pairs[at_once];
+#pragma unroll
+      for (int j = 0; j < at_once; ++j) pairs[j] = pair_of(first + j * Threads);
+#pragma unroll
+      for (int j = 0; j < at_once; ++j) {
+        if (first + j * Threads < Count) to[first + j * Threads] = pairs[j];
+      }
+    }
+  }
+
   /// The second half of a gated tile is `up`.
   __device__ __forceinline__ static int row_of(const Job& job, Origin origin, int i) {
     return origin.feature + i + (i >= Features / 2 ? job.second_half<Features / 2>() - Features / 2 : 0);

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   loader.prefetch();
   if (ptx::warp_index() == 0) SplitKReduction<Tile.warps()>::init(split, header.received);
   ptx::wait_for_previous_kernel();
-  if (job.has_epilogue) header.operands.load(job, origin, thread, MmaTile::threads);
+  if (job.has_epilogue) header.operands.template load<MmaTile::threads>(job, origin, thread);
 
   std::conditional_t<Tile.splits_fp32, Fp32Product<Tile>, WarpProduct<Tile>> product;
   product.visit_multiply(job, first, [&]<class Bits>(auto multiply) {

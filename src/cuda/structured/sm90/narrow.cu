@@ -54,7 +54,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   if (launch.config.cluster_size() > 1) ptx::wait_for_cluster();
   ptx::wait_for_previous_kernel();
   if (job.has_epilogue) {
-    shared.operands.load(job, origin, static_cast<int>(threadIdx.x), threads);
+    shared.operands.template load<threads>(job, origin, static_cast<int>(threadIdx.x));
     ptx::sync_threads<threads>(1);
   }
   consumer.multiply(launch.split.starts[place.part + 1] - launch.split.starts[place.part]);

@@ -1,9 +1,10 @@
 // How results leave the wide kernel, one chunk of 64 features by 32 tokens at a time.
 //
-// Each consumer warpgroup has a ring of store buffers, and a warp that serves it. That warp does all the work for TMA,
-// whose instructions are slow to set up, so the warpgroup's own warps only fill buffers and never wait for each other:
+// Each consumer warpgroup has a ring of store buffers, and a thread that serves it. That thread does all the work for
+// TMA, whose instructions are slow to set up, so the warpgroup's own warps only fill buffers and never wait for each
+// other:
 //
-//     store warp    offers a buffer, with any addend in it          stores it, and offers it again once it is read
+//     store thread  offers a buffer, with any addend in it          stores it, and offers it again once it is read
 //                                  \ received                      / filled
 //     warpgroup                     takes the addend, writes its results
 //
@@ -74,125 +75,90 @@ class StoreRing {
   std::uint32_t phase_ = 0;
 };
 
-template <HopperTile Tile>
-class StoreWarp {
+/// A lone thread takes some ten cycles an instruction, so what can be is worked out for the whole tile.
+template <HopperTile Tile, bool HasAddend>
+class StoreThread {
  public:
-  __device__ __forceinline__ StoreWarp(const HopperJob& launch, int warpgroup)
+  __device__ __forceinline__ StoreThread(const HopperJob& launch, int warpgroup)
       : launch_(launch), to_offer_(launch, warpgroup), to_store_(launch, warpgroup) {
-    if (ptx::elect_one()) ptx::prefetch_map(launch.out);
+    ptx::prefetch_map(launch.out);
     ptx::wait_for_previous_kernel();
   }
 
   /// Returns once every buffer has been read, since shared memory must outlive the stores.
   __device__ __forceinline__ void serve(Origin tile) {
-    origin_ = to_store_.corner_of(tile);
-    if (origin_.token >= origin_.token_end) return;
-    Place offered{};
-#pragma unroll 1
-    for (int i = 0; i < launch_.store_buffers && exists(offered); ++i) offer(offered);
-    if (has_addend()) prefetch_addends_from(offered);
+    const Job& job = launch_.job;
+    const Origin origin = to_store_.corner_of(tile);
+    const int tokens = min(origin.token_end - origin.token, Tile.tokens), rows = job.up_rows != 0 ? 1 : Tile.m_tiles();
+    if (tokens <= 0) return;
+    const int row_chunks = ceil_div(tokens, most_chunk_tokens);
+    // TMA would write past a group's end, into the next one's tokens. The warps store that chunk themselves.
+    const int stored_chunks = job.is_grouped() ? tokens / most_chunk_tokens : row_chunks;
 
-    // Half of the buffers may be on their way out, and the rest on their way back.
-    static_assert(most_store_buffers / 2 == 3);
-    const int draining = launch_.store_buffers / 2;
-    int stored = 0;
+    Cursor out(job.out, origin), addend(job.addend, origin);
+    int offers = rows * row_chunks;
 #pragma unroll 1
-    for (Place place{}; exists(place); advance(place)) {
-      store(place);
-      if (++stored <= draining || !exists(offered)) continue;
-      ptx::wait_for_store_reads<3>();
-      ptx::wait_for_store_reads<2>(draining < 3);
-      ptx::wait_for_store_reads<1>(draining < 2);
-      offer(offered);
+    for (int i = 0; i < launch_.store_buffers && offers > 0; ++i, --offers) offer(addend, row_chunks);
+    if constexpr (HasAddend) prefetch(addend, row_chunks, offers);
+#pragma unroll 1
+    for (int chunk = 0; chunk < rows * row_chunks; ++chunk, out.advance(row_chunks), to_store_.advance()) {
+      to_store_.filled().wait(to_store_.phase());
+      if (out.column < stored_chunks) {
+        for_each_box(out,
+                     [&](int offset, ptx::Corner at) { ptx::store_box(launch_.out, at, to_store_.buffer() + offset); });
+      }
+      ptx::commit_stores();
+      if (chunk == 0 || chunk > offers) continue;
+      ptx::wait_for_store_reads<1>();
+      offer(addend, row_chunks);
     }
     ptx::wait_for_store_reads<0>();
   }
 
  private:
-  /// A chunk's corner, from the warpgroup's. Chunks come in the order in which WarpSums finishes them.
-  struct Place {
-    int feature, token;
+  /// A chunk's corner in a view. Chunks come in the order in which WarpSums finishes them.
+  struct Cursor {
+    int feature, first_token, batch, column = 0;
+
+    __device__ __forceinline__ Cursor(const View& view, Origin origin)
+        : feature(origin.feature), first_token(origin.token), batch(view.batch_stride != 0 ? origin.batch : 0) {}
+
+    __device__ __forceinline__ void advance(int row_chunks) {
+      if (++column < row_chunks) return;
+      column = 0;
+      feature += Tile.warps().row_step();
+    }
   };
-  static constexpr int row_step = Tile.warps().row_step();
 
-  [[nodiscard]] __device__ __forceinline__ bool exists(Place place) const {
-    return place.feature < (launch_.job.up_rows != 0 ? 1 : Tile.m_tiles()) * row_step;
-  }
-
-  __device__ __forceinline__ void advance(Place& place) const {
-    place.token += most_chunk_tokens;
-    if (place.token >= min(origin_.token_end - origin_.token, Tile.tokens)) place = {place.feature + row_step, 0};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool has_addend() const { return launch_.job.adds != Job::Adds::nothing; }
-
-  /// Calls visit(the box's offset in a buffer, its corner in the view).
+  /// Calls visit(a box's offset in the buffer, its corner).
   template <class Visit>
-  __device__ __forceinline__ void for_each_box(const View& view, Place place, Visit visit) const {
+  __device__ __forceinline__ void for_each_box(Cursor at, Visit visit) const {
     const bool along_tokens = launch_.job.tokens_contiguous_in_out;
-    const Origin at = origin_.moved(place.feature, place.token);
-    const ptx::Corner corner{along_tokens ? at.token : at.feature, along_tokens ? at.feature : at.token,
-                             view.batch_stride != 0 ? at.batch : 0};
-    visit(0, corner);
-    if (to_store_.element_bytes() == 4 && !along_tokens)
-      visit(StoreRing<Tile>::box_bytes, ptx::Corner{corner.inner + wgmma_m / 2, corner.outer, corner.batch});
+    const int token = at.first_token + at.column * most_chunk_tokens;
+    visit(0, ptx::Corner{along_tokens ? token : at.feature, along_tokens ? at.feature : token, at.batch});
+    if (to_store_.element_bytes() == 4 && !along_tokens) [[unlikely]]
+      visit(StoreRing<Tile>::box_bytes, ptx::Corner{at.feature + wgmma_m / 2, token, at.batch});
   }
 
-  __device__ __forceinline__ void offer(Place& place) {
-    if (ptx::elect_one()) {
-      to_offer_.received().arrive_expecting(has_addend() ? store_buffer_elements * to_offer_.element_bytes() : 0);
-      if (has_addend()) {
-        for_each_box(launch_.job.addend, place, [&](int offset, ptx::Corner corner) {
-          ptx::load_box(to_offer_.buffer() + offset, launch_.addend, corner, to_offer_.received(),
-                        ptx::evict_normally());
-        });
-      }
+  __device__ __forceinline__ void offer(Cursor& addend, int row_chunks) {
+    to_offer_.received().arrive_expecting(HasAddend ? store_buffer_elements * to_offer_.element_bytes() : 0);
+    if constexpr (HasAddend) {
+      for_each_box(addend, [&](int offset, ptx::Corner at) {
+        ptx::load_box(to_offer_.buffer() + offset, launch_.addend, at, to_offer_.received(), ptx::evict_normally());
+      });
+      addend.advance(row_chunks);
     }
     to_offer_.advance();
-    advance(place);
   }
 
-  __device__ __forceinline__ void prefetch_addends_from(Place place) const {
+  __device__ __forceinline__ void prefetch(Cursor addend, int row_chunks, int count) const {
 #pragma unroll 1
-    for (; exists(place); advance(place)) {
-      if (!ptx::elect_one()) continue;
-      for_each_box(launch_.job.addend, place,
-                   [&](int, ptx::Corner corner) { ptx::prefetch_box(launch_.addend, corner); });
-    }
-  }
-
-  __device__ __forceinline__ void store(Place place) {
-    to_store_.filled().wait(to_store_.phase());
-    if (launch_.job.is_grouped() && origin_.token_end - origin_.token - place.token < most_chunk_tokens) {
-      copy_last_tokens(origin_.moved(place.feature, place.token));
-    } else if (ptx::elect_one()) {
-      for_each_box(launch_.job.out, place, [&](int offset, ptx::Corner corner) {
-        ptx::store_box(launch_.out, corner, to_store_.buffer() + offset);
-      });
-    }
-    if (ptx::elect_one()) ptx::commit_stores();
-    to_store_.advance();
-  }
-
-  /// TMA would write past a group's end, into the next one's tokens. So eight lanes copy each of these lines.
-  __device__ __forceinline__ void copy_last_tokens(Origin first) const {
-    const View& out = launch_.job.out;
-    const int lane = ptx::lane_here(), size = to_store_.element_bytes();
-    const int bytes = min(static_cast<int>(out.cols) - first.feature, wgmma_m) * size;
-#pragma unroll 1
-    for (int line = lane / 8; line < first.token_end - first.token; line += 4) {
-      auto* to = static_cast<std::byte*>(out.data) + ((first.token + line) * out.row_stride + first.feature) * size;
-#pragma unroll 1
-      for (int byte = lane % 8 * 16; byte < bytes; byte += 128)
-        *reinterpret_cast<uint4*>(to + byte) =
-            ptx::load_shared_vector(to_store_.buffer() + to_store_.swizzled(line, byte));
-    }
-    __syncwarp();
+    for (; count > 0; --count, addend.advance(row_chunks))
+      for_each_box(addend, [&](int, ptx::Corner at) { ptx::prefetch_box(launch_.addend, at); });
   }
 
   const HopperJob& launch_;
   StoreRing<Tile> to_offer_, to_store_;
-  Origin origin_{};
 };
 
 }  // namespace spmul::cuda

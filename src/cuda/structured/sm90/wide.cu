@@ -62,7 +62,7 @@ __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterP
   for (int step = place.cluster; step < scheduler.steps(); step += clusters, parity ^= 1) {
     const Origin origin = place.origin<Tile>(launch.job, scheduler, step);
     shared.operands_empty.wait(parity ^ 1);
-    shared.operands.load(launch.job, origin, thread, operand_threads);
+    shared.operands.template load<operand_threads>(launch.job, origin, thread);
     shared.operands_full[Tile.takes_turns() ? parity : 0].arrive();
   }
 }
@@ -79,12 +79,16 @@ struct Share {
 
 template <HopperTile Tile>
 __device__ __forceinline__ void store_results(const HopperJob& launch, ClusterPlace place, int warpgroup) {
-  const auto [first, stride] = Share<Tile>(place, warpgroup);
-  Scheduler scheduler(launch.job, launch.schedule, first);
-  StoreWarp<Tile> server(launch, warpgroup);
+  const Share<Tile> share(place, warpgroup);
+  Scheduler scheduler(launch.job, launch.schedule, share.first);
+  if (!ptx::elect_one()) return;
+  const auto serve_tiles = [&](auto server) {
 #pragma unroll 1
-  for (int step = first; step < scheduler.steps(); step += stride)
-    server.serve(place.origin<Tile>(launch.job, scheduler, step));
+    for (int step = share.first; step < scheduler.steps(); step += share.stride)
+      server.serve(place.origin<Tile>(launch.job, scheduler, step));
+  };
+  launch.job.adds == Job::Adds::nothing ? serve_tiles(StoreThread<Tile, false>(launch, warpgroup))
+                                        : serve_tiles(StoreThread<Tile, true>(launch, warpgroup));
 }
 
 template <HopperTile Tile>

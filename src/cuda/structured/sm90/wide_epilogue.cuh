@@ -21,6 +21,7 @@ class ChunkWriter {
 
   __device__ __forceinline__ void write(Sums sums, Origin tile) {
     origin_ = ring_.corner_of(tile);
+    last_whole_chunk_ = launch_.job.is_grouped() ? tile.token_end - tile.token - most_chunk_tokens : Tile.tokens;
     find_matrix_rows();
     sums.template finish<Tile.has_general_epilogue()>(launch_.job, origin_.moved(warp_ * 16, 0), *this);
   }
@@ -42,14 +43,14 @@ class ChunkWriter {
   }
 
   template <bool HasAddend = false>
-  __device__ __forceinline__ void store_plainly(const Values& chunk, int /*feature*/, int /*token*/) {
+  __device__ __forceinline__ void store_plainly(const Values& chunk, int feature, int token) {
     typename Values::Pairs pairs;
     chunk.to_pairs(launch_.job.out.type, pairs);
     if constexpr (!HasAddend) wait_for_buffer();
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       ptx::store_matrices(ring_.buffer() + matrix_rows_[half], pairs + 4 * half, !along_tokens());
-    hand_over();
+    hand_over(feature, token);
   }
 
   __device__ __forceinline__ void add_addend(Values& chunk, int feature, int token) const {
@@ -72,7 +73,7 @@ class ChunkWriter {
     chunk.to_elements(launch_.job.out.type, elements);
     wait_for_buffer();
     ring_.element_bytes() == 4 ? store_elements<4>(elements) : store_elements<1>(elements);
-    hand_over();
+    hand_over(feature, token);
   }
 
  private:
@@ -86,11 +87,26 @@ class ChunkWriter {
 
   __device__ __forceinline__ void wait_for_buffer() const { ring_.received().wait(ring_.phase()); }
 
-  __device__ __forceinline__ void hand_over() {
+  __device__ __forceinline__ void hand_over(int feature, int token) {
+    if (token > last_whole_chunk_) [[unlikely]]
+      store_last_tokens(origin_.moved(feature, token));
     ptx::fence_for_tma();
     __syncwarp();
     if (ptx::elect_one()) ring_.filled().arrive();
     ring_.advance();
+  }
+
+  /// A chunk in which a group ends is not for TMA. Each lane copies the warp's features of one token.
+  __device__ __forceinline__ void store_last_tokens(Origin chunk) const {
+    const View& out = launch_.job.out;
+    const int line = ptx::lane_here(), size = ring_.element_bytes();
+    const int end = min(static_cast<int>(out.cols) - chunk.feature, 16 * static_cast<int>(warp_ + 1)) * size;
+    auto* to = static_cast<std::byte*>(out.data) + ((chunk.token + line) * out.row_stride + chunk.feature) * size;
+    __syncwarp();
+    if (line >= chunk.token_end - chunk.token) return;
+#pragma unroll 1
+    for (int byte = 16 * warp_ * size; byte < end; byte += 16)
+      *reinterpret_cast<uint4*>(to + byte) = ptx::load_shared_vector(ring_.buffer() + ring_.swizzled(line, byte));
   }
 
   __device__ __forceinline__ void find_matrix_rows() {
@@ -124,6 +140,7 @@ class ChunkWriter {
   unsigned warp_;  ///< In its warpgroup.
   StoreRing<Tile> ring_;
   Origin origin_{};            ///< The warpgroup's corner.
+  int last_whole_chunk_ = 0;   ///< A chunk that starts after this token holds the end of a group.
   unsigned matrix_rows_[2]{};  ///< This lane's row for ldmatrix and stmatrix, for each 16 tokens of a buffer.
 };
 
