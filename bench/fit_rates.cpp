@@ -33,6 +33,7 @@ std::vector<NamedRate> named_rates(Rates& r) {
                                {"power_l2_byte", &r.power_l2_byte},
                                {"fill_byte", &r.fill_byte},
                                {"promotion", &r.promotion},
+                               {"two_halves", &r.two_halves},
                                {"mma_fragment", &r.mma_fragment},
                                {"mma_byte", &r.mma_byte},
                                {"mma_stage_gap", &r.mma_stage_gap},
@@ -49,12 +50,11 @@ std::vector<NamedRate> named_rates(Rates& r) {
                                {"general_output", &r.general_output},
                                {"tma_output", &r.tma_output},
                                {"store_wait", &r.store_wait},
+                               {"wide_finish", &r.wide_finish},
                                {"direct_output", &r.direct_output},
                                {"activation", &r.activation},
                                {"addend", &r.addend},
                                {"lone_finish", &r.lone_finish},
-                               {"hidden_finish", &r.hidden_finish},
-                               {"turn_stage_gap", &r.turn_stage_gap},
                                {"fp32_fragment", &r.fp32_fragment},
                                {"fp32_split", &r.fp32_split}};
   for (std::size_t i = 0; i < r.formats.size(); ++i) {

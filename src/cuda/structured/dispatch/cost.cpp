@@ -84,9 +84,8 @@ double product_nanoseconds(const Config& config, const Problem& problem, Occupan
       in_step * stages * soft_max(4, {busiest * block.busy, waves * block.chain, waves * waiting});
   const double finishing = (waves - 1) * block.finish;
   // Each of two warpgroups that take turns still multiplies and finishes half the tiles, one after the other.
-  const double on_chip = restarts + (block.hides_finish ? std::max(multiplying + rate.hidden_finish * finishing,
-                                                                   (multiplying + finishing) / 2)
-                                                        : multiplying + finishing);
+  const double on_chip =
+      restarts + (block.hides_finish ? std::max(multiplying, (multiplying + finishing) / 2) : multiplying + finishing);
 
   const double tile_weight = weight_bytes(problem, config.tile_features);
   const double fetched =

@@ -7,7 +7,8 @@
 namespace spmul::cuda {
 
 /// The cost model's rates, in nanoseconds unless they are ratios. bench/fit_rates.cpp fits them. These were fitted to
-/// rank configurations on an H100, so each also stands for whatever varies with it.
+/// rank configurations on an H100, and those of the wide epilogue and of fp32 on an H200, so each also stands for
+/// whatever varies with it.
 struct Rates {
   double memory_efficiency = 1.36;  ///< The ratio to the card's peak. It is above 1 because soft_max adds time.
   double uneven_memory = 0.931;     ///< Memory slows by this times the share of the card that runs out of blocks early.
@@ -22,14 +23,14 @@ struct Rates {
   double power_share = 0.0748;      ///< At the power limit, time on the tensor cores counts with this weight,
   double power_l2_byte = 0.000759;  ///< and each byte from L2 adds this.
 
-  double fill_byte = 0.00071;  ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
-  double promotion = 0.9;      ///< For each fp8 accumulator and stage.
-  double mma_fragment = 2.8;   ///< One mma.sp's share of a multiprocessor's time.
-  double fp32_fragment = 14;   ///< The same for the six that multiply fp32's parts,
-  double fp32_split = 8;       ///< and for splitting one operand.
-  double turn_stage_gap = 20;  ///< As wgmma_stage_gap, for a warpgroup that keeps its instructions in flight.
-  double mma_byte = 9.25e-05;  ///< For each byte that cp.async moves.
-  double mma_stage_gap = 147;  ///< From one stage's last instruction to the next stage's first.
+  double fill_byte = 0.00071;   ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
+  double promotion = 0.9;       ///< For each fp8 accumulator and stage.
+  double two_halves = 94.3;     ///< For each stage of a wide tile that can be gated, whose halves are read apart.
+  double mma_fragment = 2.8;    ///< One mma.sp's share of a multiprocessor's time.
+  double fp32_fragment = 4.65;  ///< The same for the six that multiply fp32's parts,
+  double fp32_split = 25.9;     ///< and for splitting one operand.
+  double mma_byte = 9.25e-05;   ///< For each byte that cp.async moves.
+  double mma_stage_gap = 147;   ///< From one stage's last instruction to the next stage's first.
 
   struct OfFormat {
     double wgmma_token, wgmma_start;  ///< A wgmma's time for each token, and for reading A from shared memory.
@@ -48,15 +49,15 @@ struct Rates {
   double block_start = 3420;  ///< For each wave after the first.
   double second_wave = 389;   ///< Waiting blocks keep the next kernel from starting early.
   double split_finish = 71.6;
-  double split_k_byte = 0.0441;             ///< For each byte of partial sums that a block receives.
-  double plain_output = 0.0551;             ///< For each sum of a tile, in the plain epilogue,
-  double general_output = 0.12;             ///< in the general one,
-  double tma_output = 0.107;                ///< and in the wide kernel's stores through TMA.
-  double store_wait = 0.0119;               ///< For each sum that finds no free store buffer.
-  double direct_output = 0.14;              ///< For each plain result of a wide tile that has no store buffers.
-  double activation = 0.05, addend = 0.04;  ///< What these add for each result.
-  double lone_finish = 1.3;    ///< The ratio by which a warpgroup that finishes a whole tile is slower than two.
-  double hidden_finish = 0.2;  ///< The share of a hidden epilogue that still delays the products.
+  double split_k_byte = 0.0441;               ///< For each byte of partial sums that a block receives.
+  double plain_output = 0.0551;               ///< For each sum of a tile, in the plain epilogue,
+  double general_output = 0.12;               ///< in the general one,
+  double tma_output = 0.118;                  ///< and in the wide kernel's stores through TMA.
+  double store_wait = 0.00915;                ///< For each sum that finds no free store buffer.
+  double wide_finish = 600;                   ///< For each of its tiles, whatever the size.
+  double direct_output = 0.2;                 ///< For each plain result of a wide tile that has no store buffers.
+  double activation = 0.0715, addend = 0.05;  ///< What these add for each result.
+  double lone_finish = 2;  ///< The ratio by which a warpgroup that finishes a whole tile is slower than two.
 };
 
 struct Hardware : Card {

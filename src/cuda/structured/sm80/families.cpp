@@ -43,12 +43,11 @@ Choice estimate(const Config& config, const Problem& problem) {
   const Rates& rate = problem.hardware->rates;
   const double busy =
       arithmetic_nanoseconds(tile, rate) + rate.mma_byte * tile.depth() * slice_load_bytes(config, problem);
-  const BlockCost block{tile.depth(),
-                        busy,
-                        busy + rate.mma_stage_gap,
-                        config.stages - rate.held_stages,
-                        finish_nanoseconds(config, problem, tile.warps()),
-                        rate.mma_launch};
+  // The largest fp32 tiles give each warp so much independent work that one block keeps a multiprocessor busy.
+  const double chain = (tile.blocks_by_registers() == 1 ? busy / 2 : busy) + rate.mma_stage_gap;
+  const BlockCost block{
+      tile.depth(),   busy, chain, config.stages - rate.held_stages, finish_nanoseconds(config, problem, tile.warps()),
+      rate.mma_launch};
   const Occupancy occupancy =
       occupancy_of(config, problem, tile.shared_bytes(problem.weight, config.split), tile.blocks_by_registers());
   return {problem, config, product_nanoseconds(config, problem, occupancy, block) / 1000, occupancy.shared_bytes};

@@ -35,7 +35,7 @@ BlockCost block_cost(const HopperTile& tile, const Config& config, const Problem
   const Rates::OfFormat& format = rate.formats.at(tile.staging.format);
   const double instructions = 2 * tile.depth * tile.m_tiles();
   const double each = std::hypot(format.wgmma_token * tile.tokens + format.wgmma_start, format.wgmma_unpack);
-  const double gap = tile.takes_turns() ? rate.turn_stage_gap : format.wgmma_stage_gap;
+  const double gap = tile.takes_turns() ? 0 : format.wgmma_stage_gap;  // In turns, instructions stay in flight.
   // Promotion drains once for each m-tile, and holds a whole stage until the last.
   const double gaps =
       problem.promotes ? gap * tile.m_tiles() + rate.promotion * tile.accumulators() : gap * tile.substages();
@@ -124,6 +124,7 @@ double wide_nanoseconds(const Config& config, const Problem& problem) {
   const Rates& rate = problem.hardware->rates;
   BlockCost block = block_cost(tile, config, problem);
   block.is_persistent = true;
+  if (tile.warps().can_gate()) block.busy += rate.two_halves;
   const int outputs = outputs_of(problem, tile.warps()), buffers = store_buffers(config, problem);
   const int unbuffered = std::max(outputs - tile.consumers() * buffers * store_buffer_elements, 0);
   const double storing =
@@ -131,8 +132,8 @@ double wide_nanoseconds(const Config& config, const Problem& problem) {
           ? rate.tma_output * outputs + rate.store_wait * unbuffered * problem.output.element_bytes / 2
           : outputs * (rate.direct_output + (problem.output.is_plain ? 0 : rate.general_output - rate.plain_output));
   block.hides_finish = tile.takes_turns();
-  block.finish =
-      (storing + arithmetic_finish_nanoseconds(problem, tile.warps())) * (block.hides_finish ? rate.lone_finish : 1);
+  block.finish = (rate.wide_finish + storing + arithmetic_finish_nanoseconds(problem, tile.warps())) *
+                 (block.hides_finish ? rate.lone_finish : 1);
   const Occupancy occupancy = occupancy_of(config, problem, tile.pipeline_bytes(problem.weight, config.stages), 1);
   return product_nanoseconds(config, problem, occupancy, block);
 }
