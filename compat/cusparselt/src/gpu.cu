@@ -99,10 +99,16 @@ void mark(const Compressed& weights, spmul_stream stream) {
   launch(mark_kernel, weights.batches, marked_rows, false, stream, weights);
 }
 
-bool end_exists(const Compressed& weights) {
-  cudaPointerAttributes last{};
-  check(cudaPointerGetAttributes(&last, weights.batch(weights.batches).data - 1), "looking up a weight's memory");
-  return last.type != cudaMemoryTypeUnregistered;
+bool padding_exists(const Compressed& weights) {
+  constexpr std::int64_t page_bytes = 2 << 20;
+  const std::int64_t padding = weights.batches * (weights.metadata_bytes() - weights.rows * weights.groups / 2);
+  const std::uint8_t* last = weights.batch(weights.batches).data - 1;
+  for (std::int64_t before = 0; before < padding; before += page_bytes) {
+    cudaPointerAttributes memory{};
+    check(cudaPointerGetAttributes(&memory, last - before), "looking up a weight's memory");
+    if (memory.type == cudaMemoryTypeUnregistered) return false;
+  }
+  return true;
 }
 
 Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream) {

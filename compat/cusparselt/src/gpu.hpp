@@ -8,8 +8,8 @@ namespace spmul::dropin::gpu {
 
 void mark(const Compressed& weights, spmul_stream stream);
 
-/// Whether the memory at the end of the weights is allocated.
-bool end_exists(const Compressed& weights);
+/// Whether memory is mapped at the end of the weights, for as many bytes as pad their metadata.
+bool padding_exists(const Compressed& weights);
 
 /// A copy in spmul's order with no mark, in memory that `release` gives back.
 Compressed copy(const Compressed& weights, Writer writer, spmul_stream stream);

@@ -11,7 +11,7 @@ namespace {
 }  // namespace
 
 void mark(const Compressed&, spmul_stream) { absent(); }
-bool end_exists(const Compressed&) { absent(); }
+bool padding_exists(const Compressed&) { absent(); }
 Compressed copy(const Compressed&, Writer, spmul_stream) { absent(); }
 void release(const Compressed&, spmul_stream) noexcept {}
 void guard(const Compressed&, const spmul_dense&, int, std::uint8_t, int, spmul_stream) { absent(); }

@@ -77,8 +77,7 @@ GivenWeight::GivenWeight(const spmul_packed& given, bool was_column_major, Write
   require_supported(writer != Writer::nvidia || compute_capability_ == 90,
                     "SPMUL_DROPIN_WRITER is nvidia, but the order of NVIDIA's buffers is known only for Hopper");
   // NVIDIA's library pads its metadata less. A multiply by its buffer, before the guard refuses that, must not fault.
-  const bool is_padded = given_.padded_rows() != given_.rows || given_.padded_groups() != given_.groups;
-  if (writer == Writer::unknown && is_padded && !gpu::end_exists(given_)) writer = Writer::nvidia;
+  if (writer == Writer::unknown && !gpu::padding_exists(given_)) writer = Writer::nvidia;
   if (writer == Writer::nvidia || !reads_exchanged_groups(compute_capability_, given.type)) {
     gpu_copy_ = gpu::copy(given_, writer, stream);
     readable_.data = gpu_copy_.data;
