@@ -182,6 +182,15 @@ def test_activations(machine, rng, activation):
     np.testing.assert_allclose(get(y), ACTIVATIONS[activation]((x @ w.T + 0.25).astype(float)), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_a_16_bit_result_of_an_activation_is_within_its_last_place(machine, activation):
+    w, x = np.zeros((8, 32)), np.zeros((4096, 32))
+    w[:, 0], x[:, 0] = 1, np.linspace(-8, 8, len(x)).astype(np.float16)
+    y = spmul.linear(machine.put(x, np.float16), machine.pack(w, np.float16), activation=activation)
+    exact = ACTIVATIONS[activation](x @ w.T)
+    assert np.all(np.abs(get(y) - exact) <= 0.85 * np.spacing(np.abs(exact).astype(np.float16)).astype(float))
+
+
 @pytest.mark.parametrize("columns", [False, True])
 def test_scales_for_each_feature_and_token(place, rng, columns):
     w, x, bias = pruned(rng, 6, 32), integers(rng, 2, 6, 32), integers(rng, 6)

@@ -18,11 +18,11 @@ inline constexpr int gelu_degree = 7;
 /// For each form of GELU, a minimax polynomial for 1 + log2 Q, from the first power up. In constant memory they take
 /// none of the few registers that the accumulators leave.
 static __constant__ float gelu_tails[2][gelu_degree] = {
-    {-1.1508831F, -0.45984092F, -0.052187316F, 0.0074649821F, -0.00062961021F, 2.1478734e-05F, 0},
-    {-1.1525259F, -0.45040637F, -0.069508076F, 0.0242013F, -0.0071504433F, 0.00072065962F, -2.1945514e-05F}};
+    {-1.1511725F, -0.45873392F, -0.053591337F, 0.0082642753F, -0.00084790104F, 4.7761932e-05F, -9.2937762e-07F},
+    {-1.1526681F, -0.44928685F, -0.071520798F, 0.025698803F, -0.0076729441F, 0.00080247875F, -2.6214682e-05F}};
 
-/// Either form is max(x, 0) - |x| Q(|x|), where Q is the tail of a distribution. This is within 5e-5 of the result for
-/// |x| < 3.5, and 1e-5 absolute everywhere. The tanh form's own formula would take a reciprocal besides the
+/// Either form is max(x, 0) - |x| Q(|x|), where Q is the tail of a distribution. This is within a ninth of fp16's last
+/// place, and gives -infinity its limit, 0. The tanh form's own formula would take a reciprocal besides the
 /// exponential, and the unit for those is an eighth as fast as the others.
 __device__ __forceinline__ float fast_gelu(Activation::Kind kind, float x) {
   const float* tail = gelu_tails[kind == Activation::gelu ? 0 : 1];
