@@ -135,5 +135,8 @@ def read_tokenizer(folder: Path) -> Any:
 
 
 def read_image_processor(folder: Path) -> Any:
+    # In transformers 5.17, the name at the top level asks for torchvision, which the class itself does not need.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     with reading("image processor", folder):
-        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
