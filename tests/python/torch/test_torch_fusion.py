@@ -198,8 +198,13 @@ def test_a_pass_of_the_users_keeps_its_place():
 
 def callers_of_kernels(monkeypatch, run):
     """The Python functions that were at work when a product reached the extension."""
-    names, make = set(), _ops._native.Weight
-    monkeypatch.setattr(_ops._native, "Weight", lambda *a: names.update(f.name for f in extract_stack()) or make(*a))
+    names, make, outer = set(), _ops._native.Weight, len(extract_stack())  # The test runner has a `run` of its own.
+
+    def noting(*arguments):
+        names.update(frame.name for frame in extract_stack()[outer:])
+        return make(*arguments)
+
+    monkeypatch.setattr(_ops._native, "Weight", noting)
     run()
     return names
 
