@@ -46,7 +46,7 @@ package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests
 test: package ## Run every test; those that need a missing GPU are reported as skipped
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --parallel $(JOBS) --progress --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest tests/python tests/install/test_library.py
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal tests/python tests/install/test_library.py
 
 install-check: package ## Install in every supported way, outside the checkout, and run the result
 	$(BIN)/cmake --build $(BUILD)
