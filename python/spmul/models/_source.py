@@ -71,6 +71,9 @@ def read_config(folder: Path) -> Any:
     with reading("config", folder):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _drop_notes(config, folder)
+    # transformers would build a model with no blocks, and fail only when it runs.
+    if isinstance(blocks := getattr(config, "num_hidden_layers", None), int) and blocks < 0:
+        raise FormatError(f"{folder}: the config asks for {blocks} hidden layers; expected at least 0")
     return config
 
 

@@ -3,9 +3,11 @@
 import json
 import random
 import re
+import shutil
 import warnings
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
@@ -44,6 +46,13 @@ def damaged(config, tensors, rng):
     else:
         damage_tensors(tensors, rng)
     return config, tensors
+
+
+def test_a_negative_count_of_blocks_is_refused(tmp_path):
+    folder = shutil.copytree(DATA / "version-2-experts", tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | {"num_hidden_layers": -1}))
+    with pytest.raises(spmul.FormatError, match="-1"):
+        models.load(folder)
 
 
 def test_fuzzed_folders_run_or_are_refused(tmp_path):
