@@ -30,7 +30,7 @@ def fuse_residual(product: Node) -> None:
         update(product, residual=residual)
         results = insert(both, torch.ops.vllm_ir.rms_norm.default, product, weight, epsilon), product
         for result in list(both.users):
-            replace(result, results[result.args[1] == 1])
+            replace(result, results[1 if result.args[1] == 1 else 0])
 
 
 def _type_read_by(user: Node, x: Node) -> torch.dtype | None:
