@@ -53,9 +53,9 @@ SHAPES = {
         {f"self_attn.{part}_proj": 4096 for part in "qkvo"}
         | {"mlp.gate_proj": 4096, "mlp.up_proj": 4096, "mlp.down_proj": 14336},
     ),
-    "experts": Shape(  # Qwen3-30B-A3B's, with half of its blocks.
+    "experts": Shape(  # Qwen3-30B-A3B's, with a third of its blocks.
         {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151936}
-        | {"num_hidden_layers": 24, "hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4}
+        | {"num_hidden_layers": 16, "hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4}
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
         {f"self_attn.{part}_proj": 4096 if part == "o" else 2048 for part in "qkvo"}
         | {
