@@ -39,6 +39,7 @@ struct Traits {
   bool activates_exactly = false;  ///< An fp32 result gets no approximation.
   /// Any activation is ReLU, GELU or SiLU, with no scale, and no addend precedes it.
   bool has_usual_epilogue = false;
+  bool only_stores = false;  ///< After any scales and bias, nothing is left but to store a plain output.
 
   bool sums_are_integers = false;
   bool promotes = false;  ///< fp8's partial sums are added up in fp32.
@@ -62,6 +63,8 @@ struct Traits {
     out_takes_token_pairs = tokens_contiguous_in_out && has_runs(product, out, 2 * size_of(out.type));
     out_is_plain = size_of(out.type) == 2 && has_runs(product, out, 8);
     addend_is_plain = size_of(addend.type) == 2 && has_runs(product, addend, 8);
+    only_stores =
+        has_usual_epilogue && kind == Activation::identity && adds == Adds::nothing && up_rows == 0 && out_is_plain;
     sums_are_integers = product.weight.type == Type::int8;
     promotes = is_fp8(product.weight.type) && !product.fast;
   }

@@ -39,6 +39,9 @@ struct WarpGrid {
   [[nodiscard]] constexpr bool can_gate() const { return features == 2 * row_step(); }
   /// The rows whose metadata or levels are fetched together.
   [[nodiscard]] constexpr int box_rows() const { return can_gate() ? features / 2 : features; }
+  [[nodiscard]] constexpr bool gates_whole_boxes(StagedWeight weight) const {
+    return can_gate() && weight.up_offset % box_rows() == 0;
+  }
 
   /// The size of a warp tile, which is the part that one warp sums.
   [[nodiscard]] constexpr int warp_features() const { return features / along_features; }

@@ -76,6 +76,13 @@ class WarpSums {
     }
   }
 
+  /// Takes the place of finish() if the job only stores. It has no jump to miss the instruction cache.
+  template <class Writer>
+  __device__ __forceinline__ void store(Writer& writer) const {
+    unrolled<chunks>(
+        [&](auto i) { writer.store_plainly(read<i>(), feature_of(i * Values::count), token_of(i * Values::count)); });
+  }
+
  private:
   static_assert(Registers::tokens % chunk_tokens == 0);
   static constexpr int chunks = registers / Values::count, row_chunks = chunks / Registers::rows;

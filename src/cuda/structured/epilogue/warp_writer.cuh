@@ -35,7 +35,7 @@ class WarpWriter {
 
   template <class Registers>
   __device__ __forceinline__ void write(WarpSums<Registers> sums) const {
-    sums.template finish<true>(job_, first_, *this);
+    job_.only_stores ? sums.store(*this) : sums.template finish<true>(job_, first_, *this);
   }
 
   // The rest is what WarpSums asks of a writer.

@@ -1,6 +1,8 @@
 // A warp's way through the steps of a Schedule.
 #pragma once
 
+#include <optional>
+
 #include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/structured/job.hpp"
 #include "cuda/structured/scheduler/grouped.hpp"
@@ -13,6 +15,17 @@ class Scheduler {
   __device__ __forceinline__ Scheduler(const Job& job, const Schedule& schedule, int first_step)
       : job_(job), schedule_(schedule), steps_(schedule.most_steps) {
     if (job.is_grouped()) count_strips(first_step);
+  }
+
+  /// The first tile of a block's only step, if there is such a step. All its `threads` call this. A short kernel feels
+  /// each miss in the instruction cache, so a plain product jumps over the grouped one's code just once.
+  __device__ __forceinline__ static std::optional<Origin> only_step(const Job& job, const Schedule& schedule, int step,
+                                                                    int threads) {
+    if (!job.is_grouped()) return schedule.batched.origin(step);
+    Scheduler scheduler(job, schedule, step);
+    scheduler.fill_other_tokens(static_cast<int>(threadIdx.x), threads);
+    if (step >= scheduler.steps()) return std::nullopt;
+    return scheduler.origin(step);
   }
 
   [[nodiscard]] __device__ __forceinline__ int steps() const { return steps_; }
@@ -52,7 +65,7 @@ class Scheduler {
     std::int64_t start = first == 0 ? 0 : job_.end_of(first - 1);
     std::uint32_t own = 0;
     bool is_bad = false;
-#pragma unroll 4
+#pragma unroll 2
     for (int group = first; group < end; ++group) {
       const std::int64_t next = job_.end_of(group);
       is_bad |= next < start || next > job_.tokens();

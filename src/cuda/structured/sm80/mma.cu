@@ -26,6 +26,7 @@ __device__ __forceinline__ void run_pipeline(ptx::SharedAddress first_stage, int
                                              MmaLoader<Tile>& loader, Multiply multiply) {
   const ptx::SharedAddress last = first_stage + (Tile.stages - 1) * stage_bytes;
   ptx::SharedAddress stage = first_stage;
+  ptx::wait_for_previous_kernel();
 #pragma unroll 1
   for (int done = 1 - Tile.stages; done < k_stages; ++done) {
     ptx::wait_for_copies<Tile.stages - 2>();
@@ -48,23 +49,22 @@ __global__ void __launch_bounds__(MmaTile::threads, mma_tiles[Index].blocks_by_r
   const ptx::SharedAddress first_stage = ptx::shared_address(&header + 1);
 
   const int part = ptx::rank_in_cluster(), thread = threadIdx.x;
-  Scheduler scheduler(job, schedule, ptx::cluster_index());
-  scheduler.fill_other_tokens(thread, MmaTile::threads);
-  if (job.is_grouped() && ptx::cluster_index() >= scheduler.steps()) return;
-  const Origin origin = scheduler.origin(ptx::cluster_index());
+  const std::optional<Origin> tile = Scheduler::only_step(job, schedule, ptx::cluster_index(), MmaTile::threads);
+  if (!tile) return;
+  const Origin origin = *tile;
   const int first = split.starts[part], end = split.starts[part + 1];
   MmaLoader<Tile> loader(job, origin, first, end);
 
   loader.prefetch();
   if (ptx::warp_index() == 0) SplitKReduction<Tile.warps()>::init(split, header.received);
-  ptx::wait_for_previous_kernel();
-  if (job.has_epilogue) header.operands.template load<MmaTile::threads>(job, origin, thread);
+  if (job.has_epilogue) header.operands.prefetch(job, origin, thread);
 
   std::conditional_t<Tile.splits_fp32, Fp32Product<Tile>, WarpProduct<Tile>> product;
   product.visit_multiply(job, first, [&]<class Bits>(auto multiply) {
     run_pipeline<Bits>(first_stage, stage_bytes, end - first, loader, multiply);
   });
 
+  if (job.has_epilogue) header.operands.template load<MmaTile::threads>(job, origin, thread);
   const int warp = ptx::warp_index();
   const SplitKReduction<Tile.warps()> reduction(split, part, 1, warp, first_stage, header.received);
   const WarpWriter<Tile.warps()> writer(job, origin, warp);

@@ -14,10 +14,15 @@ struct MmaTile {
   int feature_warps, token_warps;
   int stages;
   bool splits_fp32 = false;  ///< It multiplies fp32 at full precision, and nothing else.
+  bool is_only_for_gates = false;
 
+  /// Whether a gated weight's `up` may start inside a box of metadata. That slows each stage of every product.
+  [[nodiscard]] constexpr bool gates_anywhere() const {
+    return warps().can_gate() && (staging != two_four || splits_fp32 || is_only_for_gates);
+  }
   [[nodiscard]] constexpr bool serves(Family family, StagedWeight weight) const {
     return staging == weight.staging && splits_fp32 == (family == Family::fp32) &&
-           (!weight.is_gated || warps().can_gate());
+           (weight.is_gated ? gates_anywhere() || warps().gates_whole_boxes(weight) : !is_only_for_gates);
   }
 
   [[nodiscard]] constexpr int k_warps() const { return threads / 32 / feature_warps / token_warps; }
@@ -56,6 +61,7 @@ inline constexpr auto mma_tiles = std::to_array<MmaTile>({{two_four, 32, 16, 2, 
                                                           {two_four, 128, 16, 4, 1, 3},
                                                           {two_four, 128, 64, 4, 2, 4},
                                                           {two_four, 128, 128, 4, 2, 3},
+                                                          {two_four, 64, 32, 2, 2, 4, false, true},
                                                           {quantized, 64, 8, 4, 1, 4},
                                                           {quantized, 64, 32, 4, 1, 3},
                                                           {quantized, 128, 16, 4, 2, 4},

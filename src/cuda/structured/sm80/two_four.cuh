@@ -17,6 +17,9 @@ class MetadataCopier {
 
  public:
   static constexpr int block_bytes = 4 * patches * patch_words;  ///< From one block along k to the next, in a box.
+  __device__ static constexpr int box_bytes(Type type) {
+    return Tile.depth() * metadata_blocks_per_slice(type) * block_bytes;
+  }
 
   __device__ __forceinline__ MetadataCopier(const Job& job, Origin origin) {
     const TwoFour weight{job.weight};
@@ -24,7 +27,7 @@ class MetadataCopier {
     const unsigned box = patch / patches / stage_blocks(weight), second_half = job.second_half<box_rows>();
     block_ = patch / patches % stage_blocks(weight);
     copies_ = box < Tile.features / box_rows ? 1 : 0;
-    if (box == 1 && second_half % box_rows != 0) copies_ *= 2;
+    if (Tile.gates_anywhere() && box == 1 && second_half % box_rows != 0) copies_ *= 2;
     // A patch below the weight's last repeats it.
     const auto word_of = [&](std::int64_t row) {
       return weight.word_of(min(row, weight.row_blocks() * metadata::block_rows - patch_rows), 0);
@@ -44,7 +47,7 @@ class MetadataCopier {
     const bool exists = block < weight.col_blocks();
     to += 16 * threadIdx.x;
     if (copies_ > 0) ptx::copy_async(to, from, exists);
-    if (Tile.warps().can_gate() && copies_ > 1)
+    if (Tile.gates_anywhere() && copies_ > 1)
       ptx::copy_async(to + stage_blocks(weight) * block_bytes, from + to_third_, exists);
   }
 
@@ -52,7 +55,7 @@ class MetadataCopier {
   __device__ __forceinline__ static WordPlace place_of(Type type, unsigned first_row, unsigned lane) {
     return {size_of(type) == 1, first_row, lane, [&](unsigned row, unsigned group) {
               const unsigned word = metadata::word_of(size_of(type) == 1, row % patch_rows, group);
-              return Tile.values_end() + row / box_rows * Tile.depth() * metadata_blocks_per_slice(type) * block_bytes +
+              return Tile.values_end() + row / box_rows * box_bytes(type) +
                      4 * (row % box_rows / patch_rows * patch_words + word / metadata::half_words * 32 +
                           word % metadata::half_words);
             }};
@@ -114,7 +117,8 @@ class WarpWeight {
   __device__ __forceinline__ WarpWeight(const Job& job, Type type, const WarpTile<Tile>& tile, unsigned lane)
       : first_(MetadataCopier<Tile>::place_of(type, tile.encoded_row(job, 0), lane)),
         second_(MetadataCopier<Tile>::place_of(type, tile.encoded_row(job, 1), lane)),
-        feature_(tile.feature) {}
+        feature_(tile.feature),
+        box_bytes_(MetadataCopier<Tile>::box_bytes(type)) {}
 
   /// The offset in a stage of a byte of values, in a row of a fragment.
   [[nodiscard]] __device__ __forceinline__ unsigned value_at(int fragment, unsigned row, unsigned byte) const {
@@ -125,12 +129,13 @@ class WarpWeight {
   [[nodiscard]] __device__ __forceinline__ std::uint32_t load_word(ptx::SharedAddress stage, int block,
                                                                    int fragment) const {
     stage += block * MetadataCopier<Tile>::block_bytes;
-    return fragment == 0 ? first_.load_whole(stage) : second_.load_halves(stage);
+    if (Tile.gates_anywhere() && fragment == 1) return second_.load_halves(stage);
+    return first_.load_whole(stage + fragment * box_bytes_);
   }
 
  private:
   WordPlace first_, second_;
-  unsigned feature_;
+  unsigned feature_, box_bytes_;
 };
 
 template <MmaTile Tile>

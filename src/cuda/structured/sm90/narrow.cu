@@ -76,10 +76,9 @@ __global__ void __launch_bounds__(threads_of(narrow_tiles[Index]), narrow_tiles[
 
   SharedHeader<Tile>& shared = shared_header<Tile>();
   const ClusterPlace place(launch);
-  Scheduler scheduler(launch.job, launch.schedule, place.cluster);
-  scheduler.fill_other_tokens(static_cast<int>(threadIdx.x), threads_of(Tile));
-  if (launch.job.is_grouped() && place.cluster >= scheduler.steps()) return;
-  const Origin origin = place.origin<Tile>(launch.job, scheduler, place.cluster);
+  const auto step = Scheduler::only_step(launch.job, launch.schedule, place.cluster, threads_of(Tile));
+  if (!step) return;
+  const Origin origin = place.origin<Tile>(launch.job, *step);
   const int warp = ptx::warp_index();
   if (warp == 0 && ptx::elect_one()) shared.init_pipeline(launch);
   if (warp == 1) SplitKReduction<Tile.warps()>::init(launch.split, shared.received);
@@ -100,8 +99,8 @@ void launch_narrow(Queue queue, const Product& product, const Choice& choice) {
   const Hardware& hardware = *choice.problem.hardware;
   visit_tile<narrow_tiles>(config, choice.problem.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = narrow_tiles[Index];
-    HopperJob launch(product, WeightBoxes<tile>::maps({product.weight}, config), choice.problem.weight, config, tile,
-                     hardware, hardware.multiprocessors);
+    HopperJob launch(product, WeightBoxes<tile>::maps({product.weight}, config, product.epilogue.is_gated()),
+                     choice.problem.weight, config, tile, hardware, hardware.multiprocessors);
     launch.split_k_offset = choice.split_k_offset;
     const int cluster = config.cluster_size();
     const Grid grid{launch.schedule.most_steps * cluster, threads_of(tile), choice.shared_bytes, cluster};

@@ -25,10 +25,11 @@ struct ClusterPlace {
     token = (rank - first_peer) >= launch.config.cluster_features ? 1 : 0;
   }
 
+  /// This block's tile, in the step that starts at `first`.
   template <HopperTile Tile>
-  [[nodiscard]] __device__ __forceinline__ Origin origin(const Job& job, Scheduler& scheduler, int step) const {
+  [[nodiscard]] __device__ __forceinline__ Origin origin(const Job& job, Origin first) const {
     const int features = Tile.warps().can_gate() && job.up_rows != 0 ? Tile.features / 2 : Tile.features;
-    return scheduler.origin(step).moved(feature * features, token * Tile.tokens);
+    return first.moved(feature * features, token * Tile.tokens);
   }
 };
 

@@ -18,7 +18,7 @@ class WeightBoxes<Tile, Quantized> {
   }
 
  public:
-  static WeightMaps maps(const Quantized& weight, const Config& /*config*/) {
+  static WeightMaps maps(const Quantized& weight, const Config& /*config*/, bool /*is_gated*/) {
     const std::int64_t row_bytes = weight.superblocks_across() * weight.layout().bytes();
     return {.encoded = map_words(weight.data, {{{line_bytes / 4, 4, line_bytes / 4},
                                                 {row_bytes / line_bytes, line_bytes, stage_lines(weight)},

@@ -33,11 +33,16 @@ struct HopperTile {
   int depth;  ///< The slices in a stage. With two, a row of values is 128 bytes, and L2 serves one of 64 no faster.
   int blocks_by_registers = 1;  ///< How many blocks a multiprocessor's registers are to hold. It caps each thread's.
   Team team = Team::together;
+  bool is_for_any_gate = false;
 
+  /// Whether a gated weight's `up` may start inside a box of metadata. That slows each stage of every product.
+  [[nodiscard]] constexpr bool gates_anywhere() const {
+    return warps().can_gate() && (staging != two_four || team == Team::alone || is_for_any_gate);
+  }
   [[nodiscard]] constexpr bool takes_turns() const { return team == Team::in_turns; }
   [[nodiscard]] constexpr bool serves(Family family, StagedWeight weight) const {
     return staging == weight.staging && takes_turns() == (family == Family::ping_pong) &&
-           (weight.is_gated ? warps().can_gate() : team != Team::alone);
+           (weight.is_gated ? gates_anywhere() || warps().gates_whole_boxes(weight) : team != Team::alone);
   }
 
   /// The warpgroups that multiply one tile, the m-tiles of each, and the sums that each of their threads holds.
@@ -88,7 +93,7 @@ struct HopperTile {
 };
 
 inline constexpr auto narrow_tiles = std::to_array<HopperTile>({{two_four, 64, 16, 2, 6},
-                                                                {two_four, 64, 32, 2, 6},
+                                                                {two_four, 64, 32, 2, 5},
                                                                 {two_four, 64, 64, 2, 4},
                                                                 {two_four, 128, 32, 2, 3},
                                                                 {two_four, 128, 64, 2, 2},
@@ -115,7 +120,7 @@ inline constexpr auto wide_tiles = std::to_array<HopperTile>({{two_four, 128, 12
                                                               {two_four, 256, 160, 2},
                                                               {two_four, 256, 192, 2},
                                                               {two_four, 384, 128, 2},
-                                                              {two_four, 128, 128, 2, 1, Team::in_turns},
+                                                              {two_four, 128, 128, 2, 1, Team::in_turns, true},
                                                               {two_four, 128, 192, 2, 1, Team::in_turns},
                                                               {quantized, 128, 128, 2},
                                                               {quantized, 256, 128, 2}});

@@ -7,32 +7,44 @@
 
 namespace spmul::cuda {
 
+/// A large tile's weight is refilled just in time, so each of the producer's instructions delays the consumers. The
+/// two halves of a tile come in one box where they can.
 template <HopperTile Tile>
 class WeightBoxes<Tile, TwoFour> {
   static constexpr int half_rows = Tile.features / 2, box_rows = Tile.warps().box_rows();
   static constexpr bool can_gate = Tile.warps().can_gate();
-  static constexpr bool has_two_value_boxes = can_gate || Tile.features > 256;  // A box has at most 256 rows.
+
+  static constexpr bool parts_values(bool is_gated) {
+    return (can_gate && is_gated) || Tile.features > 256;  // A box has at most 256 rows.
+  }
+  static constexpr bool parts_metadata(bool is_gated) { return can_gate && (is_gated || box_rows == wgmma_m); }
 
  public:
   /// Blocks that share a tile's values fetch half each.
-  static WeightMaps maps(const TwoFour& weight, const Config& config) {
+  static WeightMaps maps(const TwoFour& weight, const Config& config, bool is_gated) {
     using namespace metadata;
     const int element = size_of(weight.type);
     const std::int64_t pitch = weight.row_bytes() / element;
     const View values{
         weight.data, weight.type, weight.batches, weight.rows, pitch, weight.batch_bytes / element, pitch, 1};
-    return {map_matrix(values, has_two_value_boxes || config.cluster_tokens > 1 ? half_rows : Tile.features,
-                       Tile.depth * two_four.value_bytes),
-            map_words(weight.words(0), {{{half_words, 4, box_rows == wgmma_m ? quarter_words : half_words},
-                                         {2 * weight.row_blocks(), block_bytes / 2, 2 * ceil_div(box_rows, block_rows)},
-                                         {weight.col_blocks(), weight.row_blocks() * block_bytes,
-                                          Tile.depth * metadata_blocks_per_slice(weight.type)},
-                                         {weight.batches, weight.batch_bytes, 1}}})};
+    const TensorAxis along_k{weight.col_blocks(), weight.row_blocks() * block_bytes,
+                             Tile.depth * metadata_blocks_per_slice(weight.type)};
+    const TensorAxis batches{weight.batches, weight.batch_bytes, 1};
+    const TensorAxis blocks{weight.row_blocks(), block_bytes,
+                            parts_metadata(is_gated) ? 1 : Tile.features / block_rows};
+    const TensorAxis halves{2 * weight.row_blocks(), block_bytes / 2, 2};
+    return {
+        map_matrix(values, parts_values(is_gated) || config.cluster_tokens > 1 ? half_rows : Tile.features,
+                   Tile.depth * two_four.value_bytes),
+        map_words(weight.words(0),
+                  box_rows == wgmma_m ? std::array{TensorAxis{half_words, 4, quarter_words}, halves, along_k, batches}
+                                      : std::array{TensorAxis{block_words, 4, block_words}, along_k, blocks, batches})};
   }
 
   __device__ __forceinline__ WeightBoxes(const Job& job, ClusterPlace place, int feature, int batch, int k_stage,
                                          int slice_cols)
-      : half_(place.token),
+      : is_gated_(job.up_rows != 0),
+        half_(place.token),
         slice_cols_(slice_cols),
         feature_(feature),
         second_half_(can_gate ? job.second_half<half_rows>() : half_rows),
@@ -43,7 +55,7 @@ class WeightBoxes<Tile, TwoFour> {
   __device__ __forceinline__ void prefetch(const WeightMaps& maps) const {
     ptx::prefetch_box(maps.values, values_);
     ptx::prefetch_box(maps.encoded, metadata_at(feature_));
-    if constexpr (can_gate) {
+    if (can_gate && is_gated_) {
       if (half_ == 0) ptx::prefetch_box(maps.values, second_values());
       ptx::prefetch_box(maps.encoded, metadata_at(feature_ + second_half_));
     }
@@ -53,18 +65,16 @@ class WeightBoxes<Tile, TwoFour> {
   __device__ __forceinline__ void load(ptx::SharedAddress to, const WeightMaps& maps, ptx::Barrier& full,
                                        ptx::CachePolicy policy, int sharers) const {
     constexpr int half_bytes = Tile.value_bytes() / 2;
-    ptx::fetch_box<SharesValues>(to + half_ * half_bytes, maps.values, values_, full, policy, sharers);
-    if constexpr (!SharesValues && has_two_value_boxes)
-      ptx::load_box(to + half_bytes, maps.values, second_values(), full, policy);
     const auto load_metadata = [&](int box, int row) {
       ptx::load_box(to + Tile.value_bytes() + box * stage_blocks_ * box_rows * metadata::block_groups / 2, maps.encoded,
                     metadata_at(row), full, policy);
     };
+    ptx::fetch_box<SharesValues>(to + half_ * half_bytes, maps.values, values_, full, policy, sharers);
+    if (!SharesValues && parts_values(is_gated_))
+      ptx::load_box(to + half_bytes, maps.values, second_values(), full, policy);
     load_metadata(0, feature_);
-    if constexpr (can_gate) {
-      load_metadata(1, feature_ + second_half_);
-      if (second_half_ % half_rows != 0) load_metadata(2, feature_ + second_half_ + half_rows);
-    }
+    if (parts_metadata(is_gated_)) load_metadata(1, feature_ + second_half_);
+    if (Tile.gates_anywhere() && second_half_ % half_rows != 0) load_metadata(2, feature_ + second_half_ + half_rows);
   }
 
   __device__ __forceinline__ void advance() {
@@ -79,10 +89,12 @@ class WeightBoxes<Tile, TwoFour> {
 
   /// The corner of the box that holds a row's metadata.
   [[nodiscard]] __device__ __forceinline__ int4 metadata_at(unsigned row) const {
-    return {box_rows == wgmma_m ? static_cast<int>(row / wgmma_m % 2 * metadata::quarter_words) : 0,
-            static_cast<int>(row / metadata::block_rows * 2), block_, values_.batch};
+    const int block = row / metadata::block_rows, quarter = row / wgmma_m % 2;
+    return box_rows == wgmma_m ? int4{quarter * metadata::quarter_words, 2 * block, block_, values_.batch}
+                               : int4{0, block_, block, values_.batch};
   }
 
+  bool is_gated_;
   int half_, slice_cols_, feature_, second_half_;
   ptx::Corner values_;
   int stage_blocks_, block_;
@@ -92,9 +104,13 @@ class WeightBoxes<Tile, TwoFour> {
 /// rest of the kernel, which is not.
 template <HopperTile Tile>
 class Consumer<Tile, TwoFour> {
-  static constexpr int box_rows = Tile.warps().box_rows(), substage_slices = Tile.depth / Tile.substages();
-  /// A box's part of the metadata for 16 groups along k.
-  static constexpr int block_bytes = box_rows * metadata::block_groups / 2;
+  static constexpr int substage_slices = Tile.depth / Tile.substages();
+  /// A stage's metadata lies in bands of rows, and a band in blocks of 16 groups along k.
+  static constexpr int band_rows = std::min(Tile.warps().box_rows(), metadata::block_rows);
+  static constexpr int block_bytes = band_rows * metadata::block_groups / 2;
+  __device__ static constexpr int band_bytes(Type type) {
+    return Tile.depth * metadata_blocks_per_slice(type) * block_bytes;
+  }
   static_assert(Tile.depth * two_four.value_bytes == slice_bytes, "a row of values is one swizzled row");
 
   /// An m-tile's metadata for a substage.
@@ -110,7 +126,8 @@ class Consumer<Tile, TwoFour> {
     // These are found again for each tile, since the epilogue needs their registers.
     const int first_row = 16 * Tile.warps().row_of(warp_);
     first_words_ = place_of(launch_.job, first_row);
-    second_words_ = place_of(launch_.job, first_row + box_rows + launch_.job.up_rows % box_rows);
+    if constexpr (Tile.gates_anywhere())
+      second_words_ = place_of(launch_.job, first_row + band_rows + launch_.job.up_rows % band_rows);
     if constexpr (Tile.can_transpose()) {
       if (launch_.tokens_contiguous_in_x) {
         return launch_.job.weight.type == Type::bf16 ? run<Type::bf16, true>(stages) : run<Type::fp16, true>(stages);
@@ -138,10 +155,10 @@ class Consumer<Tile, TwoFour> {
   __device__ __forceinline__ static WordPlace place_of(const Job& job, int first_row) {
     const bool eight_bit = TwoFour{job.weight}.is_eight_bit();
     return {eight_bit, static_cast<unsigned>(first_row), ptx::lane_here(), [&](unsigned row, unsigned group) {
-              const unsigned word = metadata::word_of(eight_bit, row % box_rows, group);
-              // A box of 64 rows holds only its own words of each half block.
-              const unsigned half = box_rows == wgmma_m ? metadata::quarter_words : metadata::half_words;
-              return row / box_rows * Tile.depth * metadata_blocks_per_slice(job.weight.type) * block_bytes +
+              const unsigned word = metadata::word_of(eight_bit, row % band_rows, group);
+              // A band of 64 rows holds only its own words of each half block.
+              const unsigned half = band_rows == wgmma_m ? metadata::quarter_words : metadata::half_words;
+              return row / band_rows * band_bytes(job.weight.type) +
                      4 * (word / metadata::half_words * half + word % metadata::half_words);
             }};
   }
@@ -269,15 +286,15 @@ class Consumer<Tile, TwoFour> {
     for (int block = 0; block < blocks; ++block) {
       const ptx::SharedAddress start =
           pipeline_.weight(launch_) + Tile.value_bytes() + (Substage * blocks + block) * block_bytes;
-      words[block] = Tile.warps().can_gate() && M == 1 ? second_words_.load_halves(start)
-                                                       : first_words_.load_whole(start + M * metadata::block_bytes);
+      words[block] = Tile.gates_anywhere() && M == 1 ? second_words_.load_halves(start)
+                                                     : first_words_.load_whole(start + M * band_bytes(Element));
     }
   }
 
   const HopperJob& launch_;
   int first_peer_;
   unsigned warp_;
-  WordPlace first_words_, second_words_;  ///< The second is for the second half of a tile that can be gated.
+  WordPlace first_words_, second_words_;  ///< The second is for the second half of a tile that gates anywhere.
   PipelineState<Tile> pipeline_;
 };
 

@@ -44,7 +44,7 @@ __device__ __forceinline__ void produce(const HopperJob& launch, ClusterPlace pl
   const int clusters = ptx::cluster_count();
 #pragma unroll 1
   for (int step = place.cluster; step < scheduler.steps(); step += clusters) {
-    const Origin origin = place.origin<Tile>(launch.job, scheduler, step);
+    const Origin origin = place.origin<Tile>(launch.job, scheduler.origin(step));
     if (step == place.cluster) producer.prefetch(origin, 0, launch.split.starts[1]);
     producer.load(origin, 0, launch.split.starts[1]);
   }
@@ -60,7 +60,7 @@ __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterP
   std::uint32_t parity = 0;
 #pragma unroll 1
   for (int step = place.cluster; step < scheduler.steps(); step += clusters, parity ^= 1) {
-    const Origin origin = place.origin<Tile>(launch.job, scheduler, step);
+    const Origin origin = place.origin<Tile>(launch.job, scheduler.origin(step));
     shared.operands_empty.wait(parity ^ 1);
     shared.operands.template load<operand_threads>(launch.job, origin, thread);
     shared.operands_full[Tile.takes_turns() ? parity : 0].arrive();
@@ -85,7 +85,7 @@ __device__ __forceinline__ void store_results(const HopperJob& launch, ClusterPl
   const auto serve_tiles = [&](auto server) {
 #pragma unroll 1
     for (int step = share.first; step < scheduler.steps(); step += share.stride)
-      server.serve(place.origin<Tile>(launch.job, scheduler, step));
+      server.serve(place.origin<Tile>(launch.job, scheduler.origin(step)));
   };
   launch.job.adds == Job::Adds::nothing ? serve_tiles(StoreThread<Tile, false>(launch, warpgroup))
                                         : serve_tiles(StoreThread<Tile, true>(launch, warpgroup));
@@ -111,7 +111,7 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
     }
     consumer.multiply(stages);
 
-    const Origin origin = place.origin<Tile>(job, scheduler, step);
+    const Origin origin = place.origin<Tile>(job, scheduler.origin(step));
     Accumulators<Tile> accumulators;
     const WarpSums sums(accumulators);
     if (job.has_epilogue) shared.operands_full[turn].wait(parity);
@@ -163,8 +163,8 @@ void launch_wide(Queue queue, const Product& product, const Config& config, int 
   const int cluster = config.cluster_size(), resident = hardware.resident_clusters.at(cluster);
   visit_tile<wide_tiles>(config, problem.weight, [&]<std::size_t Index>() {
     constexpr HopperTile tile = wide_tiles[Index];
-    HopperJob launch(product, WeightBoxes<tile>::maps({product.weight}, config), problem.weight, config, tile, hardware,
-                     resident * cluster);
+    HopperJob launch(product, WeightBoxes<tile>::maps({product.weight}, config, product.epilogue.is_gated()),
+                     problem.weight, config, tile, hardware, resident * cluster);
     if (store_buffers > 0)
       launch.map_output(store_buffers, tile.pipeline_bytes(problem.weight, config.stages) - tile.header_bytes());
     const Grid grid{std::min(launch.schedule.most_steps, resident) * cluster, threads, hardware.shared_bytes_per_block,
