@@ -49,6 +49,22 @@ __device__ __forceinline__ std::uint32_t pick_bytes(std::uint32_t low, std::uint
   return low;
 }
 
+/// 0 unless the condition holds, with no branch.
+__device__ __forceinline__ std::uint32_t load_shared_if(std::uint32_t condition, SharedAddress from) {
+  std::uint32_t word = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.b32 %0, [%1]; }"
+               : "+r"(word)
+               : "r"(from), "r"(condition)
+               : "memory");
+  return word;
+}
+
+/// Counts towards sync_threads, and does not wait.
+template <int Threads>
+__device__ __forceinline__ void arrive_threads(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(Threads) : "memory");
+}
+
 /// A barrier for the cluster's threads that have not ended, after which each sees what the others wrote before it.
 __device__ __forceinline__ void publish_in_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -46,14 +46,14 @@ class BitmapBackend final : public PackedBackend {
 
   [[nodiscard]] std::unique_ptr<Analysis> pack(const Context& context, const Csr& a) const override {
     const cuda::DeviceScope scope(context.queue);
-    return std::make_unique<OwnedTiles>(pack_to_keep(context, a));
+    return std::make_unique<OwnedTiles>(pack_to_keep(context, a, unit_for(a)));
   }
 
   void multiply(const Context& context, const Csr& a, const Analysis* form, const View& b,
                 const Scaling& scaling) const override {
     const cuda::DeviceScope scope(context.queue);
     if (form != nullptr) return multiply_tiles(context, a, static_cast<const OwnedTiles*>(form)->view, b, scaling);
-    multiply_tiles(context, a, pack_for_one_product(context, a).view, b, scaling);
+    multiply_tiles(context, a, pack_for_one_product(context, a, unit_for(a)).view, b, scaling);
   }
 };
 

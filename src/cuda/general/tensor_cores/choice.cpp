@@ -15,7 +15,7 @@ constexpr std::int64_t many_tokens = 4096;
 
 // Microseconds on Hopper. Those for a slice, an entry or a tile are of one multiprocessor.
 constexpr double launch = 0.5, split_finish = 0.3, split_part_token = 0.008;
-constexpr double slice_decode = 0.27, slice_token = 0.0016, slice_latency = 0.36;
+constexpr double element_decode = 0.27, pair_decode = 0.17, slice_token = 0.0016, slice_latency = 0.09;
 constexpr double tile_start = 1.7, tile_token = 0.012;
 constexpr double csr_launch = 3, csr_vector_entry = 0.00035, csr_entry = 0.0009, csr_entry_token = 0.00003;
 constexpr double pack_launches = 10, pack_tile = 1.5;
@@ -39,21 +39,26 @@ double kernel_time(const Problem& problem, Config config, const Hardware& hardwa
   const auto blocks = static_cast<double>(ceil_div(clusters, hardware.resident_clusters.at(config.split)));
   const double waves = std::ceil(blocks / resident_blocks(config.tokens));
   const auto slices = static_cast<double>(ceil_div(count_slices(problem.a), config.split));
+  const Unit unit = unit_for(problem.a);
+  const double decode = unit == Unit::pair ? pair_decode : element_decode;
   // Decoding and the multiply share the bandwidth of shared memory, so their times add up.
-  const double work = slices * std::max(blocks * (slice_decode + slice_token * config.tokens), waves * slice_latency);
+  const double work =
+      slices * std::max(blocks * (decode + slice_token * config.tokens), waves * (decode + slice_latency));
+  const double memory = memory_time(most_bytes(problem.a, unit), hardware);
   const double finish =
       tile_start + tile_token * config.tokens +
       (config.split > 1 ? split_finish + split_part_token * config.split *
                                              static_cast<double>(std::min<std::int64_t>(problem.tokens, config.tokens))
                         : 0);
-  return launch + std::max(work, memory_time(most_bytes(problem.a), hardware)) + waves * finish;
+  // Where the two are close, a block also waits for its loads.
+  return launch + std::pow(std::pow(work, 4) + std::pow(memory, 4), 0.25) + waves * finish;
 }
 
 double bitmap_time(const Problem& problem, Config config, const Hardware& hardware) {
   double time = kernel_time(problem, config, hardware);
   if (!problem.has_aligned_tokens) time += copy_time(problem, hardware);
   if (problem.must_pack) {
-    time += pack_launches + pack_tile * share_of(count_strips(problem.a) * count_slices(problem.a), hardware);
+    time += pack_launches + pack_tile * share_of(count_tiles(problem.a), hardware);
   }
   return time;
 }
@@ -96,8 +101,8 @@ Config fastest_config(const Problem& problem, const Hardware& hardware) {
 Verdict judge(const Problem& problem, const Hardware& hardware) {
   const Csr& a = problem.a;
   if (!hardware.is_hopper()) return {Verdict::other_card};
-  // The form may at most double a matrix's memory. That takes one entry in 25.
-  if (most_bytes(a) >= a.entries * std::int64_t{value_bytes + sizeof(std::int32_t)}) return {Verdict::too_sparse};
+  // Below one entry in 25, the form would take much more memory than the matrix itself.
+  if (density_of(a) < 0.04) return {Verdict::too_sparse};
   const Problem wide{.a = a, .tokens = many_tokens, .has_aligned_rows = true, .has_aligned_tokens = false};
   if (compare(wide, hardware).reason == Verdict::slower) return {Verdict::too_small};
   return compare(problem, hardware);

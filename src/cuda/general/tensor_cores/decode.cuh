@@ -3,6 +3,7 @@
 
 #include "cuda/general/tensor_cores/bitmap.hpp"
 #include "cuda/ptx/dense.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace spmul::general::device::bitmap {
 
@@ -13,18 +14,18 @@ struct Fragments {
 };
 
 /// The work is spread over three units: dot products of bytes run beside the integer unit, and so does counting bits.
-class Decoder {
+class ElementDecoder {
  public:
-  __device__ __forceinline__ Decoder(int warp, int lane)
+  __device__ __forceinline__ ElementDecoder(int warp, int lane)
       : team_(warp * teams + lane / team_lanes),
-        start_(offsetof(Header, starts) + warp * sizeof(std::uint16_t)),
+        start_(offsetof(ElementHeader, starts) + warp * sizeof(std::uint16_t)),
         place_(lane % team_lanes),
         earlier_lanes_(((1U << place_) - 1) * each_byte) {}
 
   [[nodiscard]] __device__ __forceinline__ Fragments decode(ptx::SharedAddress tile) const {
-    const ptx::SharedAddress own_bits = tile + team_ * sizeof(Header::bits[0][0]);
+    const ptx::SharedAddress own_bits = tile + team_ * sizeof(ElementHeader::bits[0][0]);
     const uint4 low = ptx::load_shared_vector(own_bits), high = ptx::load_shared_vector(own_bits + sizeof(uint4));
-    const uint2 advances = ptx::load_shared_pair(tile + offsetof(Header, advances) + team_ * steps);
+    const uint2 advances = ptx::load_shared_pair(tile + offsetof(ElementHeader, advances) + team_ * steps);
     const std::uint32_t bits[steps] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     ptx::SharedAddress team_values = tile + ptx::load_shared_half(tile + start_);
 
@@ -56,6 +57,28 @@ class Decoder {
   }
 
   std::uint32_t team_, start_, place_, earlier_lanes_;
+};
+
+class PairDecoder {
+ public:
+  __device__ __forceinline__ PairDecoder(int warp, int lane) : own_((32 * warp + lane) * sizeof(LanePairs)) {}
+
+  [[nodiscard]] __device__ __forceinline__ Fragments decode(ptx::SharedAddress tile) const {
+    const std::uint32_t own = ptx::load_shared(tile + own_);
+    ptx::SharedAddress next = tile + (own >> 16);
+    Fragments fragments;
+#pragma unroll
+    for (int i = 0; i < 2 * steps; ++i) {
+      std::uint32_t bit = own & 1U << i;
+      ptx::materialize(bit);  // One instruction then gives the load's predicate, and one more the next address.
+      fragments.registers[i / 4][i % 4] = ptx::load_shared_if(bit, next);
+      next += i < 2 ? bit << (2 - i) : bit >> (i - 2);
+    }
+    return fragments;
+  }
+
+ private:
+  std::uint32_t own_;
 };
 
 }  // namespace spmul::general::device::bitmap

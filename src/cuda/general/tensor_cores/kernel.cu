@@ -50,7 +50,7 @@ struct Share {
 };
 
 struct alignas(barrier_bytes) Barriers {
-  ptx::Barrier full[stages], empty[stages];
+  ptx::Barrier full[stages];
 };
 
 /// A kernel with no static shared memory gets its dynamic memory at a multiple of 1024 bytes.
@@ -68,7 +68,12 @@ struct Stage {
   std::uint32_t phase = 0;
 
   [[nodiscard]] __device__ __forceinline__ ptx::Barrier& full() const { return barriers().full[index]; }
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& empty() const { return barriers().empty[index]; }
+  /// Each consumer thread releases a stage that is to be refilled, and the producer's whole warp waits. One of the
+  /// hardware's own barriers counts a warp at once, where an mbarrier would take its lanes in turn.
+  __device__ __forceinline__ void release() const { ptx::arrive_threads<consumer_threads + warp_size>(2 + index); }
+  __device__ __forceinline__ void wait_until_free() const {
+    ptx::sync_threads<consumer_threads + warp_size>(2 + index);
+  }
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress x() const {
     return after_barriers() + index * dense_stage_bytes(Tokens);
   }
@@ -102,7 +107,7 @@ class Producer {
     ptx::wait_for_previous_kernel();
     if (lane < early) load_x({lane}, lane);
 
-    Stage<Tokens> stage{0, 1};
+    Stage<Tokens> stage;
 #pragma unroll 1
     for (int first = 0; first < share_.slices; first += warp_size) {
       const Extent ahead = extent_of(first + warp_size + lane);
@@ -110,7 +115,7 @@ class Producer {
       for (int slice = max(first, early); slice < min(first + warp_size, share_.slices); ++slice) {
         const Extent extent{__shfl_sync(whole_warp, own.begin, slice - first),
                             __shfl_sync(whole_warp, own.end, slice - first)};
-        stage.empty().wait(stage.phase ^ 1);
+        stage.wait_until_free();
         if (ptx::elect_one()) {
           load_tile(stage, extent);
           load_x(stage, slice);
@@ -156,7 +161,7 @@ class Producer {
 };
 
 /// Leaves the sums over the block's slices in the accumulators.
-template <Type Element, int Tokens>
+template <Type Element, int Tokens, class Decoder>
 __device__ __forceinline__ void multiply(const Job& job, int slices, int warp, int lane) {
   const Decoder decoder(warp, lane);
   Stage<Tokens> stage;
@@ -178,8 +183,7 @@ __device__ __forceinline__ void multiply(const Job& job, int slices, int warp, i
     stage = stage.next();
     if (slice + 1 < slices) next = decode();
     ptx::wgmma_wait<0>();
-    __syncwarp();
-    if (lane == 0) used.empty().arrive();
+    if (slice + stages < slices) used.release();
   };
   Fragments even = decode(), odd{};
 #pragma unroll 1
@@ -192,7 +196,9 @@ __device__ __forceinline__ void multiply(const Job& job, int slices, int warp, i
 
 template <class T, int Tokens>
 __device__ __forceinline__ void consume(const Job& job, const Share& share, int warp, int lane) {
-  multiply<std::is_same_v<T, Bf16> ? Type::bf16 : Type::fp16, Tokens>(job, share.slices, warp, lane);
+  constexpr Type type = std::is_same_v<T, Bf16> ? Type::bf16 : Type::fp16;
+  job.tiles.unit == Unit::pair ? multiply<type, Tokens, PairDecoder>(job, share.slices, warp, lane)
+                               : multiply<type, Tokens, ElementDecoder>(job, share.slices, warp, lane);
 
   const Epilogue<T, Tokens> epilogue(job.output, after_barriers(), share.strip * strip_rows, share.token_tile * Tokens);
   const int split = job.config.split;
@@ -212,7 +218,6 @@ __global__ void __launch_bounds__(threads_of(Tokens), resident_blocks(Tokens))
   const int warp = ptx::warp_index(), lane = threadIdx.x % warp_size;
   if (threadIdx.x < stages) {
     barriers().full[threadIdx.x].init(1);
-    barriers().empty[threadIdx.x].init(warps);
     ptx::fence_barrier_init();
   }
   __syncthreads();
@@ -228,9 +233,9 @@ __global__ void __launch_bounds__(threads_of(Tokens), resident_blocks(Tokens))
 template <class T>
 void launch_as(Queue queue, const Job& job) {
   const Config& config = job.config;
+  const cuda::Hardware& hardware = cuda::hardware_of(queue.device.index);
   const cuda::Grid grid{job.strips * job.token_tiles * config.split, threads_of(config.tokens),
                         config.shared_bytes(job.tiles.largest_bytes), config.split};
-  const cuda::Hardware& hardware = cuda::hardware_of(queue.device.index);
   [&]<std::size_t... I>(std::index_sequence<I...>) {
     ((tile_tokens[I] == config.tokens
           ? cuda::launch_overlapped<bitmap_kernel<T, tile_tokens[I]>>(queue, hardware, grid, job)

@@ -26,23 +26,40 @@ __device__ Run find_run(const Csr& matrix) {
   return {matrix.offsets[row] + begin, end - begin};
 }
 
-__global__ void __launch_bounds__(strip_rows) measure_tiles(Csr matrix, std::int64_t* sizes) {
-  __shared__ int entries;
-  if (threadIdx.x == 0) entries = 0;
-  __syncthreads();
-  atomicAdd(&entries, find_run(matrix).length);
-  __syncthreads();
-  if (threadIdx.x == 0) sizes[blockIdx.x] = tile_bytes(entries);
-}
-
+/// One row of a tile.
 struct Row {
   const std::uint16_t* values;
   std::uint64_t columns;  ///< A bit for each.
+
+  [[nodiscard]] __device__ int count(Unit unit) const {
+    return __popcll(unit == Unit::pair ? (columns | columns >> 1) & 0x5555555555555555 : columns);
+  }
+  [[nodiscard]] __device__ bool has(int col) const { return (columns >> col & 1) != 0; }
+  [[nodiscard]] __device__ std::uint16_t at(int col) const {
+    return has(col) ? values[__popcll(columns & ((std::uint64_t{1} << col) - 1))] : 0;
+  }
 };
 
-/// A warp writes its part of the header, and its values from `start` bytes into the tile.
-__device__ void write_rows(const Row* rows, int warp, int start, std::byte* tile) {
-  auto& header = *reinterpret_cast<Header*>(tile);
+__device__ Row read_row(const Csr& matrix) {
+  const Run run = find_run(matrix);
+  std::uint64_t columns = 0;
+#pragma unroll 8
+  for (int i = 0; i < run.length; ++i) columns |= std::uint64_t{1} << matrix.columns[run.begin + i] % slice_cols;
+  return {matrix.values_as<std::uint16_t>() + run.begin, columns};
+}
+
+__global__ void __launch_bounds__(strip_rows) measure_tiles(Csr matrix, Unit unit, std::int64_t* sizes) {
+  __shared__ int stored;
+  if (threadIdx.x == 0) stored = 0;
+  __syncthreads();
+  atomicAdd(&stored, unit == Unit::pair ? read_row(matrix).count(unit) : find_run(matrix).length);
+  __syncthreads();
+  if (threadIdx.x == 0) sizes[blockIdx.x] = tile_bytes(unit, stored);
+}
+
+/// In these two, a warp writes its part of the header, and its values from `start` bytes into the tile.
+__device__ void write_elements(const Row* rows, int warp, int start, std::byte* tile) {
+  auto& header = *reinterpret_cast<ElementHeader*>(tile);
   auto* values = reinterpret_cast<std::uint16_t*>(tile + start);
   const int lane = threadIdx.x % warp_size, team = lane / team_lanes;
   const Row own[2] = {rows[lane / 4], rows[lane / 4 + warp_rows / 2]};
@@ -53,7 +70,7 @@ __device__ void write_rows(const Row* rows, int warp, int start, std::byte* tile
     int first = step_first;
 #pragma unroll
     for (int element = 0; element < lane_elements; ++element) {
-      const unsigned stored = __ballot_sync(whole_warp, own[element / 2].columns >> (first_col + element % 2) & 1);
+      const unsigned stored = __ballot_sync(whole_warp, own[element / 2].has(first_col + element % 2));
       bits |= (stored >> team * team_lanes & 0xFF) << element * team_lanes;
       first += __popc(stored & ((1U << lane) - 1));
       step_first += __popc(stored);
@@ -66,55 +83,65 @@ __device__ void write_rows(const Row* rows, int warp, int start, std::byte* tile
 #pragma unroll
     for (int element = 0; element < lane_elements; ++element) {
       const Row& row = own[element / 2];
-      const std::uint64_t bit = std::uint64_t{1} << (first_col + element % 2);
-      if ((row.columns & bit) != 0) values[first++] = row.values[__popcll(row.columns & (bit - 1))];
+      if (const int col = first_col + element % 2; row.has(col)) values[first++] = row.at(col);
     }
   }
   if (lane == 0) header.starts[warp] = start;
 }
 
-__global__ void __launch_bounds__(warps* warp_size)
-    fill_tiles(Csr matrix, const std::int64_t* offsets, std::byte* data) {
-  __shared__ Row rows[strip_rows];
-  if (threadIdx.x < strip_rows) {
-    const Run run = find_run(matrix);
-    std::uint64_t columns = 0;
-#pragma unroll 8
-    for (int i = 0; i < run.length; ++i) columns |= std::uint64_t{1} << matrix.columns[run.begin + i] % slice_cols;
-    rows[threadIdx.x] = {matrix.values_as<std::uint16_t>() + run.begin, columns};
+__device__ void write_pairs(const Row* rows, int warp, int start, std::byte* tile) {
+  const int lane = threadIdx.x % warp_size;
+  const auto row_of = [&](int i) -> const Row& { return rows[lane / 4 + i % 2 * (warp_rows / 2)]; };
+  const auto col_of = [&](int i) { return i / 2 * step_cols + lane % 4 * 2; };
+  std::uint16_t bits = 0;
+  for (int i = 0; i < 2 * steps; ++i) {
+    const bool is_stored = row_of(i).has(col_of(i)) || row_of(i).has(col_of(i) + 1);
+    bits |= int{is_stored} << i;
+    start += __popc(__ballot_sync(whole_warp, is_stored) & ((1U << lane) - 1)) * unit_bytes(Unit::pair);
   }
+  (*reinterpret_cast<PairHeader*>(tile))[warp][lane] = {bits, static_cast<std::uint16_t>(start)};
+  auto* pairs = reinterpret_cast<ushort2*>(tile + start);
+  for (; bits != 0; bits &= bits - 1) {
+    const int i = __ffs(bits) - 1;
+    *pairs++ = {row_of(i).at(col_of(i)), row_of(i).at(col_of(i) + 1)};
+  }
+}
+
+__global__ void __launch_bounds__(warps* warp_size)
+    fill_tiles(Csr matrix, Unit unit, const std::int64_t* offsets, std::byte* data) {
+  __shared__ Row rows[strip_rows];
+  if (threadIdx.x < strip_rows) rows[threadIdx.x] = read_row(matrix);
   __syncthreads();
   const int warp = threadIdx.x / warp_size;
   int earlier = 0;
-  for (int row = threadIdx.x % warp_size; row < warp * warp_rows; row += warp_size)
-    earlier += __popcll(rows[row].columns);
-  const int start = sizeof(Header) + sum_across_lanes(earlier, 1, warp_size) * value_bytes;
-  write_rows(rows + warp * warp_rows, warp, start, data + offsets[blockIdx.x]);
+  for (int row = threadIdx.x % warp_size; row < warp * warp_rows; row += warp_size) earlier += rows[row].count(unit);
+  const int start = tile_bytes(unit, 0) + sum_across_lanes(earlier, 1, warp_size) * unit_bytes(unit);
+  std::byte* tile = data + offsets[blockIdx.x];
+  unit == Unit::pair ? write_pairs(rows + warp * warp_rows, warp, start, tile)
+                     : write_elements(rows + warp * warp_rows, warp, start, tile);
 }
 
-std::int64_t count_tiles(const Csr& matrix) { return count_strips(matrix) * count_slices(matrix); }
-
-OwnedTiles measure(const Context& context, const Csr& matrix) {
+OwnedTiles measure(const Context& context, const Csr& matrix, Unit unit) {
   OwnedTiles tiles;
   tiles.offsets = Buffer(context, count_tiles(matrix) + 1, sizeof(std::int64_t));
   auto* offsets = tiles.offsets.data<std::int64_t>();
-  launch(context, measure_tiles, count_tiles(matrix), strip_rows, matrix, offsets);
+  launch(context, measure_tiles, count_tiles(matrix), strip_rows, matrix, unit, offsets);
   counts_to_offsets(context, offsets, count_tiles(matrix));
-  tiles.view.offsets = offsets;
+  tiles.view = {.unit = unit, .offsets = offsets};
   return tiles;
 }
 
 void fill(const Context& context, const Csr& matrix, OwnedTiles& tiles, std::int64_t bytes) {
   tiles.data = Buffer(context, bytes, 1);
   tiles.view.data = tiles.data.data<std::byte>();
-  launch(context, fill_tiles, count_tiles(matrix), warps * warp_size, matrix, tiles.view.offsets,
+  launch(context, fill_tiles, count_tiles(matrix), warps * warp_size, matrix, tiles.view.unit, tiles.view.offsets,
          tiles.data.data<std::byte>());
 }
 
 }  // namespace
 
-OwnedTiles pack_to_keep(const Context& context, const Csr& matrix) {
-  OwnedTiles tiles = measure(context, matrix);
+OwnedTiles pack_to_keep(const Context& context, const Csr& matrix, Unit unit) {
+  OwnedTiles tiles = measure(context, matrix, unit);
   const std::vector<std::int64_t> offsets = read_back(context, tiles.view.offsets, count_tiles(matrix) + 1);
   std::int64_t largest = 0;
   for (std::size_t i = 1; i < offsets.size(); ++i) largest = std::max(largest, offsets[i] - offsets[i - 1]);
@@ -125,9 +152,9 @@ OwnedTiles pack_to_keep(const Context& context, const Csr& matrix) {
   return tiles;
 }
 
-OwnedTiles pack_for_one_product(const Context& context, const Csr& matrix) {
-  OwnedTiles tiles = measure(context, matrix);
-  fill(context, matrix, tiles, most_bytes(matrix));
+OwnedTiles pack_for_one_product(const Context& context, const Csr& matrix, Unit unit) {
+  OwnedTiles tiles = measure(context, matrix, unit);
+  fill(context, matrix, tiles, most_bytes(matrix, unit));
   return tiles;
 }
 

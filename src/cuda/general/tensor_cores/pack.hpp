@@ -14,9 +14,9 @@ struct OwnedTiles final : Analysis {
 };
 
 /// Waits for the stream, to take no more memory than the pattern needs. The tiles may be read once the stream is idle.
-OwnedTiles pack_to_keep(const Context& context, const Csr& matrix);
+OwnedTiles pack_to_keep(const Context& context, const Csr& matrix, Unit unit);
 
 /// Does not wait. The tiles may be read by later work on the same stream.
-OwnedTiles pack_for_one_product(const Context& context, const Csr& matrix);
+OwnedTiles pack_for_one_product(const Context& context, const Csr& matrix, Unit unit);
 
 }  // namespace spmul::general::device::bitmap

@@ -26,6 +26,11 @@ TEST(BitmapChoice, APrunedLayerTakesTheTensorCores) {
   }
 }
 
+TEST(BitmapChoice, OnlyAVerySparseMatrixHasABitForEachPair) {
+  EXPECT_EQ(unit_for(problem_of(4096, 4096, 0.1, 1).a), Unit::pair);
+  EXPECT_EQ(unit_for(problem_of(4096, 4096, 0.3, 1).a), Unit::element);
+}
+
 TEST(BitmapChoice, OtherMatricesAndCardsGetNoForm) {
   Hardware ampere = h100();
   ampere.compute_capability = 80;

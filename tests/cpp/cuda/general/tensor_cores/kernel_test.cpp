@@ -22,7 +22,7 @@ struct Trial {
   bool has_specials = false;  ///< Infinities and NaNs, in both factors.
 };
 
-class GpuBitmapKernel : public testing::Test {
+class GpuBitmapKernel : public testing::TestWithParam<bitmap::Unit> {
  protected:
   void SetUp() override {
     skip_without_gpu();
@@ -95,7 +95,8 @@ class GpuBitmapKernel : public testing::Test {
   static void multiply(const Trial& trial, const SparseMatrix& matrix, const Matrix& x, const Matrix& out) {
     const general::Context context = matrix.handle()->storage->engine(nullptr).context;
     const general::Csr& a = matrix.handle()->storage->stored();
-    const bitmap::OwnedTiles tiles = (trial.is_kept ? bitmap::pack_to_keep : bitmap::pack_for_one_product)(context, a);
+    const bitmap::OwnedTiles tiles =
+        (trial.is_kept ? bitmap::pack_to_keep : bitmap::pack_for_one_product)(context, a, GetParam());
     if (trial.is_kept) general::device::wait(context.queue);
     const general::Scaling scaling{
         on_gpu(out), {0, trial.alpha}, {0, trial.beta}, trial.beta == 0 ? View{} : on_gpu(out)};
@@ -104,7 +105,7 @@ class GpuBitmapKernel : public testing::Test {
   }
 };
 
-TEST_F(GpuBitmapKernel, EachTileInEachTypeAndOrder) {
+TEST_P(GpuBitmapKernel, EachTileInEachTypeAndOrder) {
   for (const int tile : bitmap::tile_tokens) {
     for (const Type type : {Type::bf16, Type::fp16}) {
       const Layout layout = type == Type::bf16 ? Layout::padded_cols : Layout::padded_rows;
@@ -113,14 +114,14 @@ TEST_F(GpuBitmapKernel, EachTileInEachTypeAndOrder) {
   }
 }
 
-TEST_F(GpuBitmapKernel, EachSplit) {
+TEST_P(GpuBitmapKernel, EachSplit) {
   for (int split = 2; split <= cuda::Card::max_cluster; ++split) {
     const int tile = bitmap::tile_tokens.at(split % bitmap::tile_tokens.size());
     EXPECT_TRUE(is_exact({.shape = {129, 520}, .tokens = tile - split, .config = {tile, split}}));
   }
 }
 
-TEST_F(GpuBitmapKernel, ShapesAtTheEdgesOfItsLoops) {
+TEST_P(GpuBitmapKernel, ShapesAtTheEdgesOfItsLoops) {
   EXPECT_TRUE(is_exact({.shape = {1, 1}, .tokens = 1}));
   EXPECT_TRUE(is_exact({.shape = {1, 70}, .out_layout = Layout::rows}));
   EXPECT_TRUE(is_exact({.shape = {128, 64}, .tokens = 32}));
@@ -128,7 +129,7 @@ TEST_F(GpuBitmapKernel, ShapesAtTheEdgesOfItsLoops) {
   EXPECT_TRUE(is_exact({.shape = {260, 65}, .tokens = 11 * 16, .config = {16, 1}}));
 }
 
-TEST_F(GpuBitmapKernel, ScalingIntoAnyStridesAndFp32) {
+TEST_P(GpuBitmapKernel, ScalingIntoAnyStridesAndFp32) {
   for (const Layout layout : {Layout::padded_rows, Layout::padded_cols, Layout::unaligned, Layout::scattered}) {
     for (const Type result_type : {Type::bf16, Type::fp32}) {
       EXPECT_TRUE(is_exact({.result_type = result_type, .out_layout = layout, .alpha = 0.5, .beta = -3}));
@@ -136,14 +137,17 @@ TEST_F(GpuBitmapKernel, ScalingIntoAnyStridesAndFp32) {
   }
 }
 
-TEST_F(GpuBitmapKernel, TilesThatArePackedForOneProduct) { EXPECT_TRUE(is_exact({.is_kept = false})); }
+TEST_P(GpuBitmapKernel, TilesThatArePackedForOneProduct) { EXPECT_TRUE(is_exact({.is_kept = false})); }
 
-TEST_F(GpuBitmapKernel, WhatIsNotFiniteMeetsOnlyStoredEntries) {
+TEST_P(GpuBitmapKernel, WhatIsNotFiniteMeetsOnlyStoredEntries) {
   EXPECT_TRUE(is_exact({.config = {16, 2}, .has_specials = true}));
   for (const Layout layout : {Layout::padded_rows, Layout::padded_cols})
     EXPECT_TRUE(is_exact({.tokens = 70, .config = {64, 1}, .out_layout = layout, .alpha = 2, .has_specials = true}));
   EXPECT_TRUE(is_exact({.type = Type::fp16, .out_layout = Layout::rows, .alpha = 2, .beta = 1, .has_specials = true}));
 }
+
+INSTANTIATE_TEST_SUITE_P(Each, GpuBitmapKernel, testing::Values(bitmap::Unit::element, bitmap::Unit::pair),
+                         [](const auto& each) { return each.param == bitmap::Unit::pair ? "pairs" : "elements"; });
 
 }  // namespace
 }  // namespace spmul::test
