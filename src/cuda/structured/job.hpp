@@ -37,7 +37,7 @@ struct Traits {
   /// Each element takes Epilogue::apply, in fp64. That is for an int32 result, and for operands beyond one addend.
   bool finishes_by_element = false;
   bool activates_exactly = false;  ///< An fp32 result gets no approximation.
-  /// Any activation is ReLU, GELU or SiLU, with no scale, and no addend precedes it.
+  /// Any activation is ReLU, GELU or SiLU, with no scale. Any addend follows it, and has the output's type.
   bool has_usual_epilogue = false;
   bool only_stores = false;  ///< After any scales and bias, nothing is left but to store a plain output.
 
@@ -57,7 +57,8 @@ struct Traits {
     activates_exactly = kind > Activation::relu && out.type == Type::fp32;
     const bool is_usual = kind <= Activation::silu && e.activation.scale == 1 && !activates_exactly;
     if (adds == Adds::before_activation && is_usual && kind == Activation::identity) adds = Adds::after_activation;
-    has_usual_epilogue = is_usual && adds != Adds::before_activation && !finishes_by_element;
+    has_usual_epilogue = is_usual && !finishes_by_element &&
+                         (adds == Adds::nothing || (adds == Adds::after_activation && addend.type == out.type));
 
     tokens_contiguous_in_out = !out.has_contiguous_rows() && out.has_contiguous_cols();
     out_takes_token_pairs = tokens_contiguous_in_out && has_runs(product, out, 2 * size_of(out.type));

@@ -48,9 +48,8 @@ SPMUL_HOST_DEVICE constexpr int word_of_lane(bool eight_bit, int first_row, int 
 struct TwoFour : PackedView {
   [[nodiscard]] constexpr bool is_eight_bit() const { return size_of(type) == 1; }
   [[nodiscard]] constexpr int group_size() const { return group_size_of(pattern); }
-  [[nodiscard]] constexpr std::int64_t groups() const {
-    return pattern == Pattern::one_of_two ? ceil_div(cols, 2) : ceil_div(cols, 4);
-  }
+  /// The shift divides by 2 or 4. A GPU has no divider.
+  [[nodiscard]] constexpr std::int64_t groups() const { return (cols + group_size() - 1) >> group_size() / 2; }
   [[nodiscard]] constexpr std::int64_t kept() const { return groups() * group_size() / 2; }
   [[nodiscard]] constexpr std::int64_t row_bytes() const { return round_up(kept() * size_of(type), 16); }
   [[nodiscard]] constexpr std::int64_t value_bytes() const { return rows * row_bytes(); }

@@ -60,27 +60,83 @@ class WarpSums {
     if (job.has_epilogue) job.has_token_operands ? apply_operands<true>(operands) : apply_operands<false>(operands);
   }
 
-  /// Runs the rest of the epilogue. `first` is the warp's corner. A `Writer` has these, for a chunk at (feature,
-  /// token), and add_plainly and store_plainly to take their place in a 16-bit tile if is_plain():
-  ///
-  ///   add_addend(chunk, feature, token)
-  ///   store(chunk, feature, token)
-  ///
-  /// Without `HasRoom`, the accumulators leave too few registers to finish by element or to activate exactly.
-  template <bool HasRoom, class Writer>
-  __device__ __forceinline__ void finish(const Job& job, Origin first, Writer& writer) const {
-    if (job.has_usual_epilogue && writer.is_plain()) {
-      finish_by_runs(job, first, writer);
-    } else {
-      finish_by_chunks<HasRoom>(job, first, writer);
+  // One of the next three runs the rest of the epilogue. A `Writer` has these, for a chunk at (feature, token):
+  //
+  //   add_addend(chunk, feature, token)
+  //   store(chunk, feature, token)
+  //
+  // The first two need a plain output and addend. They call add_plainly and store_plainly instead, with the type that
+  // visit_type(visit) gives them, which may be a constant.
+
+  /// For a job that only stores.
+  template <class Writer>
+  __device__ __forceinline__ void store(Writer& writer) const {
+    writer.visit_type([&](Type type) {
+      unrolled<chunks>([&](auto i) {
+        writer.store_plainly(read<i>(), type, feature_of(i * Values::count), token_of(i * Values::count));
+      });
+    });
+  }
+
+  /// For the usual epilogues. Each run moves to the registers of the first, so that they share its code. It is
+  /// activated while the run before it is on its way to memory. A gated tile has its results in the first row, and `up`
+  /// in the second.
+  template <class Writer>
+  __device__ __forceinline__ void finish_by_runs(const Job& job, Writer& writer) const {
+    const int count = is_gated(job) ? runs / 2 : runs;
+#pragma unroll 1
+    for (int run = 0;;) {
+      activate_first_run(job.epilogue.activation);
+      if constexpr (Registers::rows == 2) {
+        if (is_gated(job)) {
+          visit_index<runs / 2, runs>(runs / 2 + run, [&](auto other) {
+            update_first_run<other>([](Values& gate, const Values& up) { gate.multiply(up); });
+          });
+        }
+      }
+      const int index = run * run_chunks * Values::count, feature = feature_of(index), token = token_of(index);
+      writer.visit_type([&](Type type) {
+        job.adds == Job::Adds::nothing ? store_first_run<false>(type, feature, token, writer)
+                                       : store_first_run<true>(type, feature, token, writer);
+      });
+      if (++run >= count) return;
+      if constexpr (runs > 1) {
+        visit_index<1, runs>(
+            run, [&](auto other) { update_first_run<other>([](Values& chunk, const Values& next) { chunk = next; }); });
+      }
     }
   }
 
-  /// Takes the place of finish() if the job only stores. It has no jump to miss the instruction cache.
-  template <class Writer>
-  __device__ __forceinline__ void store(Writer& writer) const {
-    unrolled<chunks>(
-        [&](auto i) { writer.store_plainly(read<i>(), feature_of(i * Values::count), token_of(i * Values::count)); });
+  /// `first` is the warp's corner. Without `HasRoom`, the accumulators leave too few registers to finish by element or
+  /// to activate exactly.
+  template <bool HasRoom, class Writer>
+  __device__ __forceinline__ void finish_by_chunks(const Job& job, Origin first, Writer& writer) const {
+    const Activation& activation = job.epilogue.activation;
+#pragma unroll 1
+    for (int index = 0; index < (is_gated(job) ? row_chunks : chunks); ++index) {
+      const int feature = feature_of(index * Values::count), token = token_of(index * Values::count);
+      Values chunk = chunk_at<0, chunks>(index);
+      if (HasRoom && job.finishes_by_element) {
+        Values up{};
+        if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_chunks + index);
+        ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
+      } else if (job.has_epilogue) {
+        // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
+#pragma unroll 1
+        for (int side = 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
+          if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
+          if (side == 1) break;
+          if (HasRoom && job.activates_exactly) {
+            chunk.transform_rolled([&](int, float value) { return activate(activation, value); });
+          } else {
+            activate_fast(activation, chunk.values);
+          }
+          if (is_gated(job))
+            visit_index<chunks / 2, chunks>(row_chunks + index, [&](auto up) { chunk.multiply(read<up>()); });
+        }
+      }
+      writer.store(chunk, feature, token);
+    }
   }
 
  private:
@@ -171,75 +227,18 @@ class WarpSums {
     if (activation.kind == Activation::identity) return;
     if (activation.kind == Activation::relu) return activate.template operator()<Activation::relu>();
     if (activation.kind == Activation::silu) return activate.template operator()<Activation::silu>();
-    activate.template operator()<Activation::gelu>();
+    if (activation.kind == Activation::gelu) return activate.template operator()<Activation::gelu>();
+    activate.template operator()<Activation::gelu_tanh>();
   }
 
   template <bool HasAddend, class Writer>
-  __device__ __forceinline__ void store_first_run(int feature, int first_token, int tokens, Writer& writer) const {
+  __device__ __forceinline__ void store_first_run(Type type, int feature, int first_token, Writer& writer) const {
     unrolled<run_chunks>([&](auto i) {
       const int token = first_token + i * chunk_tokens;
-      if (token >= tokens) return;
       Values chunk = read<i>();
-      if constexpr (HasAddend) writer.add_plainly(chunk, feature, token);
-      writer.template store_plainly<HasAddend>(chunk, feature, token);
+      if constexpr (HasAddend) writer.add_plainly(chunk, type, feature, token);
+      writer.template store_plainly<HasAddend>(chunk, type, feature, token);
     });
-  }
-
-  /// Each run moves to the registers of the first, so that they share its code. It is activated while the run before it
-  /// is on its way to memory. A gated tile has its results in the first row, and `up` in the second.
-  template <class Writer>
-  __device__ __forceinline__ void finish_by_runs(const Job& job, Origin first, Writer& writer) const {
-    const int tokens = first.token_end - first.token, count = is_gated(job) ? runs / 2 : runs;
-#pragma unroll 1
-    for (int run = 0;;) {
-      activate_first_run(job.epilogue.activation);
-      if constexpr (Registers::rows == 2) {
-        if (is_gated(job)) {
-          visit_index<runs / 2, runs>(runs / 2 + run, [&](auto other) {
-            update_first_run<other>([](Values& gate, const Values& up) { gate.multiply(up); });
-          });
-        }
-      }
-      const int index = run * run_chunks * Values::count, feature = feature_of(index), token = token_of(index);
-      job.adds == Job::Adds::nothing ? store_first_run<false>(feature, token, tokens, writer)
-                                     : store_first_run<true>(feature, token, tokens, writer);
-      if (++run >= count) return;
-      if constexpr (runs > 1) {
-        visit_index<1, runs>(
-            run, [&](auto other) { update_first_run<other>([](Values& chunk, const Values& next) { chunk = next; }); });
-      }
-    }
-  }
-
-  template <bool HasRoom, class Writer>
-  __device__ __forceinline__ void finish_by_chunks(const Job& job, Origin first, Writer& writer) const {
-    const Activation& activation = job.epilogue.activation;
-#pragma unroll 1
-    for (int index = 0; index < (is_gated(job) ? row_chunks : chunks); ++index) {
-      const int feature = feature_of(index * Values::count), token = token_of(index * Values::count);
-      if (token >= first.token_end - first.token) continue;
-      Values chunk = chunk_at<0, chunks>(index);
-      if (HasRoom && job.finishes_by_element) {
-        Values up{};
-        if (is_gated(job)) up = chunk_at<chunks / 2, chunks>(row_chunks + index);
-        ElementAccess<chunk_tokens>(job, first.moved(feature, token)).apply_epilogue(chunk, up);
-      } else if (job.has_epilogue) {
-        // An addend's code is long. This way it exists once, whichever side of the activation it runs on.
-#pragma unroll 1
-        for (int side = 0; side < (job.adds == Job::Adds::after_activation ? 2 : 1); ++side) {
-          if (side == 1 || job.adds == Job::Adds::before_activation) writer.add_addend(chunk, feature, token);
-          if (side == 1) break;
-          if (HasRoom && job.activates_exactly) {
-            chunk.transform_rolled([&](int, float value) { return activate(activation, value); });
-          } else {
-            activate_fast(activation, chunk.values);
-          }
-          if (is_gated(job))
-            visit_index<chunks / 2, chunks>(row_chunks + index, [&](auto up) { chunk.multiply(read<up>()); });
-        }
-      }
-      writer.store(chunk, feature, token);
-    }
   }
 
   Registers& held_;

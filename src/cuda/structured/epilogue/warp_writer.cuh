@@ -35,18 +35,22 @@ class WarpWriter {
 
   template <class Registers>
   __device__ __forceinline__ void write(WarpSums<Registers> sums) const {
-    job_.only_stores ? sums.store(*this) : sums.template finish<true>(job_, first_, *this);
+    if (job_.only_stores) return sums.store(*this);
+    const bool is_plain = job_.out_is_plain && (job_.adds == Job::Adds::nothing || job_.addend_is_plain);
+    job_.has_usual_epilogue&& is_plain ? sums.finish_by_runs(job_, *this)
+                                       : sums.template finish_by_chunks<true>(job_, first_, *this);
   }
 
   // The rest is what WarpSums asks of a writer.
-  [[nodiscard]] __device__ __forceinline__ bool is_plain() const {
-    return job_.out_is_plain && (job_.adds == Job::Adds::nothing || job_.addend_is_plain);
+  template <class Visit>
+  __device__ __forceinline__ void visit_type(Visit visit) const {
+    visit(job_.out.type);
   }
 
   template <bool HasAddend = false>
-  __device__ __forceinline__ void store_plainly(const Values& chunk, int feature, int token) const {
+  __device__ __forceinline__ void store_plainly(const Values& chunk, Type type, int feature, int token) const {
     Pairs pairs;
-    chunk.to_pairs(job_.out.type, pairs);
+    chunk.to_pairs(type, pairs);
     for_each_run(
         job_.out, corner_, feature, token, [&](int left, int right, std::uint16_t* to, bool exists, auto turn) {
           ptx::store_if(exists, to, exchanged({turn(pairs[left]), right < Values::count / 2 ? turn(pairs[right]) : 0}));
@@ -54,7 +58,7 @@ class WarpWriter {
   }
 
   __device__ __forceinline__ void store(const Values& chunk, int feature, int token) const {
-    if (job_.out_is_plain) return store_plainly(chunk, feature, token);
+    if (job_.out_is_plain) return store_plainly(chunk, job_.out.type, feature, token);
     const ElementAccess<chunk_tokens> access(job_, first_.moved(feature, token));
     typename Values::Elements elements;
     if (size_of(job_.out.type) != 2) {
@@ -69,11 +73,11 @@ class WarpWriter {
   }
 
   __device__ __forceinline__ void add_addend(Values& chunk, int feature, int token) const {
-    if (job_.addend_is_plain) return add_plainly(chunk, feature, token);
+    if (job_.addend_is_plain) return add_plainly(chunk, job_.addend.type, feature, token);
     ElementAccess<chunk_tokens>(job_, first_.moved(feature, token)).add_addend(chunk);
   }
 
-  __device__ __forceinline__ void add_plainly(Values& chunk, int feature, int token) const {
+  __device__ __forceinline__ void add_plainly(Values& chunk, Type type, int feature, int token) const {
     const View& addend = job_.addend;
     const Origin own = lane_corner();
     auto* corner = &addend.at<std::uint16_t>(own.batch, own.token, own.feature);
@@ -87,7 +91,7 @@ class WarpWriter {
       pairs[left] = turn(matrices.x);
       if (right < Values::count / 2) pairs[right] = turn(matrices.y);
     });
-    chunk.add_pairs(pairs, addend.type, job_.addend_factor);
+    chunk.add_pairs(pairs, type, job_.addend_factor);
   }
 
  private:

@@ -37,14 +37,16 @@ class MetadataCopier {
     from_ = weight.words(origin.batch) + word_of(row) +
             (weight.is_eight_bit() ? word : word / 32 * metadata::half_words + word % 32);
     to_third_ = static_cast<int>(word_of(row + box_rows) - word_of(row));
+    col_blocks_ = static_cast<int>(weight.col_blocks());
+    block_step_ = static_cast<unsigned>(weight.block_start(0, 1));
   }
 
   __device__ __forceinline__ void copy(ptx::SharedAddress to, const TwoFour& weight, int k_stage) const {
     // A block of 2:4 fp32 describes two slices, and each gets a copy.
     const int block = (k_stage * stage_blocks(weight) + block_) >>
                       (Tile.splits_fp32 && weight.pattern == Pattern::two_of_four ? 1 : 0);
-    const std::uint32_t* from = from_ + weight.block_start(0, block);
-    const bool exists = block < weight.col_blocks();
+    const std::uint32_t* from = from_ + std::int64_t{block} * block_step_;
+    const bool exists = block < col_blocks_;
     to += 16 * threadIdx.x;
     if (copies_ > 0) ptx::copy_async(to, from, exists);
     if (Tile.gates_anywhere() && copies_ > 1)
@@ -67,7 +69,8 @@ class MetadataCopier {
   }
 
   const std::uint32_t* from_;
-  int block_, copies_, to_third_;
+  int block_, copies_, to_third_, col_blocks_;
+  unsigned block_step_;
 };
 
 template <MmaTile Tile>

@@ -52,12 +52,13 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
   const WarpWriter<Tile.warps()> writer(job, origin, warp);
   if (job.has_epilogue) shared.operands.prefetch(job, origin, static_cast<int>(threadIdx.x));
   if (launch.config.cluster_size() > 1) ptx::wait_for_cluster();
-  ptx::wait_for_previous_kernel();
   if (job.has_epilogue) {
+    ptx::wait_for_previous_kernel();
     shared.operands.template load<threads>(job, origin, static_cast<int>(threadIdx.x));
     ptx::sync_threads<threads>(1);
   }
   consumer.multiply(launch.split.starts[place.part + 1] - launch.split.starts[place.part]);
+  ptx::wait_for_previous_kernel();
 
   Accumulators<Tile> accumulators;
   const WarpSums sums(accumulators);

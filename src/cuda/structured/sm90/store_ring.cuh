@@ -1,10 +1,10 @@
 // How results leave the wide kernel, one chunk of 64 features by 32 tokens at a time.
 //
-// Each consumer warpgroup has a ring of store buffers, and a thread that serves it. That thread does all the work for
-// TMA, whose instructions are slow to set up, so the warpgroup's own warps only fill buffers and never wait for each
-// other:
+// Each consumer warpgroup has a ring of store buffers, and a warp that serves it. That warp does all the work for TMA,
+// whose instructions are slow to set up, and alone knows where the tile lies. So the warpgroup's own warps only fill
+// buffers, and never wait for each other:
 //
-//     store thread  offers a buffer, with any addend in it          stores it, and offers it again once it is read
+//     store warp    offers a buffer, with any addend in it          stores it, and offers it again once it is read
 //                                  \ received                      / filled
 //     warpgroup                     takes the addend, writes its results
 //
@@ -24,7 +24,10 @@ class StoreRing {
   static constexpr int box_bytes = most_chunk_tokens * slice_bytes;
 
   __device__ __forceinline__ StoreRing(const HopperJob& launch, int warpgroup)
-      : launch_(launch), warpgroup_(warpgroup) {}
+      : launch_(launch),
+        warpgroup_(warpgroup),
+        // Unless it comes from a shuffle, ptxas reads this address from a slow special register at each use.
+        header_(__shfl_sync(~0U, ptx::shared_address(&shared_header<Tile>()), 0)) {}
 
   /// One thread calls this.
   __device__ __forceinline__ static void init() {
@@ -42,9 +45,13 @@ class StoreRing {
   }
 
   /// The rings share the memory that follows the stages.
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress first_buffer() const {
+    return header().stages() + launch_.store_buffers_offset +
+           warpgroup_ * launch_.store_buffers * store_buffer_elements * element_bytes();
+  }
+  [[nodiscard]] __device__ __forceinline__ int index() const { return index_; }
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress buffer() const {
-    return shared_header<Tile>().stages() + launch_.store_buffers_offset +
-           (warpgroup_ * launch_.store_buffers + index_) * store_buffer_elements * element_bytes();
+    return first_buffer() + index_ * store_buffer_elements * element_bytes();
   }
 
   /// Where TMA's swizzle puts a byte of a line.
@@ -54,10 +61,10 @@ class StoreRing {
   }
 
   [[nodiscard]] __device__ __forceinline__ ptx::Barrier& received() const {
-    return shared_header<Tile>().received[warpgroup_ * most_store_buffers + index_];
+    return header().received[warpgroup_ * most_store_buffers + index_];
   }
   [[nodiscard]] __device__ __forceinline__ ptx::Barrier& filled() const {
-    return shared_header<Tile>().filled[warpgroup_ * most_store_buffers + index_];
+    return header().filled[warpgroup_ * most_store_buffers + index_];
   }
   /// The parity of the passes made over the buffers.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t phase() const { return phase_; }
@@ -70,47 +77,58 @@ class StoreRing {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ SharedHeader<Tile>& header() const {
+    return *static_cast<SharedHeader<Tile>*>(__cvta_shared_to_generic(header_));
+  }
+
   const HopperJob& launch_;
-  int warpgroup_, index_ = 0;
+  int warpgroup_;
+  ptx::SharedAddress header_;
+  int index_ = 0;
   std::uint32_t phase_ = 0;
 };
 
-/// A lone thread takes some ten cycles an instruction, so what can be is worked out for the whole tile.
+/// A lone warp takes some ten cycles an instruction, so what can be is worked out for the whole tile.
 template <HopperTile Tile, bool HasAddend>
-class StoreThread {
+class StoreWarp {
+  static constexpr int row_chunks = Tile.tokens / most_chunk_tokens;
+
  public:
-  __device__ __forceinline__ StoreThread(const HopperJob& launch, int warpgroup)
-      : launch_(launch), to_offer_(launch, warpgroup), to_store_(launch, warpgroup) {
-    ptx::prefetch_map(launch.out);
+  __device__ __forceinline__ StoreWarp(const HopperJob& launch, int warpgroup)
+      : launch_(launch), ring_(launch, warpgroup) {
+    if (ptx::elect_one()) ptx::prefetch_map(launch.out);
     ptx::wait_for_previous_kernel();
   }
 
   /// Returns once every buffer has been read, since shared memory must outlive the stores.
   __device__ __forceinline__ void serve(Origin tile) {
     const Job& job = launch_.job;
-    const Origin origin = to_store_.corner_of(tile);
-    const int tokens = min(origin.token_end - origin.token, Tile.tokens), rows = job.up_rows != 0 ? 1 : Tile.m_tiles();
-    if (tokens <= 0) return;
-    const int row_chunks = ceil_div(tokens, most_chunk_tokens);
-    // TMA would write past a group's end, into the next one's tokens. The warps store that chunk themselves.
-    const int stored_chunks = job.is_grouped() ? tokens / most_chunk_tokens : row_chunks;
+    const Origin origin = ring_.corner_of(tile);
+    const int chunks = job.up_rows != 0 ? row_chunks : Tile.m_tiles() * row_chunks;
+    // TMA would write past a group's end, into the next one's tokens.
+    const int last_for_tma = origin.token_end - (job.is_grouped() ? most_chunk_tokens : 1);
 
     Cursor out(job.out, origin), addend(job.addend, origin);
-    int offers = rows * row_chunks;
+    StoreRing<Tile> to_offer = ring_;
+    int offers = chunks;
 #pragma unroll 1
-    for (int i = 0; i < launch_.store_buffers && offers > 0; ++i, --offers) offer(addend, row_chunks);
-    if constexpr (HasAddend) prefetch(addend, row_chunks, offers);
+    for (int i = 0; i < launch_.store_buffers && offers > 0; ++i, --offers) offer(to_offer, addend);
+    if constexpr (HasAddend) prefetch(addend, offers);
 #pragma unroll 1
-    for (int chunk = 0; chunk < rows * row_chunks; ++chunk, out.advance(row_chunks), to_store_.advance()) {
-      to_store_.filled().wait(to_store_.phase());
-      if (out.column < stored_chunks) {
-        for_each_box(out,
-                     [&](int offset, ptx::Corner at) { ptx::store_box(launch_.out, at, to_store_.buffer() + offset); });
+    for (int chunk = 0; chunk < chunks; ++chunk, out.advance(), ring_.advance()) {
+      const ptx::SharedAddress buffer = ring_.buffer();
+      ring_.filled().wait(ring_.phase());
+      ptx::fence_for_tma();
+      if (out.token <= last_for_tma) {
+        if (ptx::elect_one())
+          for_each_box(out, [&](int offset, ptx::Corner at) { ptx::store_box(launch_.out, at, buffer + offset); });
+      } else if (job.is_grouped()) {
+        copy_last_tokens(out, origin.token_end - out.token);
       }
       ptx::commit_stores();
       if (chunk == 0 || chunk > offers) continue;
       ptx::wait_for_store_reads<1>();
-      offer(addend, row_chunks);
+      offer(to_offer, addend);
     }
     ptx::wait_for_store_reads<0>();
   }
@@ -118,14 +136,17 @@ class StoreThread {
  private:
   /// A chunk's corner in a view. Chunks come in the order in which WarpSums finishes them.
   struct Cursor {
-    int feature, first_token, batch, column = 0;
+    int feature, token, batch, token_end;
 
     __device__ __forceinline__ Cursor(const View& view, Origin origin)
-        : feature(origin.feature), first_token(origin.token), batch(view.batch_stride != 0 ? origin.batch : 0) {}
+        : feature(origin.feature),
+          token(origin.token),
+          batch(view.batch_stride != 0 ? origin.batch : 0),
+          token_end(token + Tile.tokens) {}
 
-    __device__ __forceinline__ void advance(int row_chunks) {
-      if (++column < row_chunks) return;
-      column = 0;
+    __device__ __forceinline__ void advance() {
+      if ((token += most_chunk_tokens) != token_end) return;
+      token -= Tile.tokens;
       feature += Tile.warps().row_step();
     }
   };
@@ -134,31 +155,45 @@ class StoreThread {
   template <class Visit>
   __device__ __forceinline__ void for_each_box(Cursor at, Visit visit) const {
     const bool along_tokens = launch_.job.tokens_contiguous_in_out;
-    const int token = at.first_token + at.column * most_chunk_tokens;
-    visit(0, ptx::Corner{along_tokens ? token : at.feature, along_tokens ? at.feature : token, at.batch});
-    if (to_store_.element_bytes() == 4 && !along_tokens) [[unlikely]]
-      visit(StoreRing<Tile>::box_bytes, ptx::Corner{at.feature + wgmma_m / 2, token, at.batch});
+    visit(0, ptx::Corner{along_tokens ? at.token : at.feature, along_tokens ? at.feature : at.token, at.batch});
+    if (ring_.element_bytes() == 4 && !along_tokens)
+      visit(StoreRing<Tile>::box_bytes, ptx::Corner{at.feature + wgmma_m / 2, at.token, at.batch});
   }
 
-  __device__ __forceinline__ void offer(Cursor& addend, int row_chunks) {
-    to_offer_.received().arrive_expecting(HasAddend ? store_buffer_elements * to_offer_.element_bytes() : 0);
-    if constexpr (HasAddend) {
-      for_each_box(addend, [&](int offset, ptx::Corner at) {
-        ptx::load_box(to_offer_.buffer() + offset, launch_.addend, at, to_offer_.received(), ptx::evict_normally());
-      });
-      addend.advance(row_chunks);
-    }
-    to_offer_.advance();
-  }
-
-  __device__ __forceinline__ void prefetch(Cursor addend, int row_chunks, int count) const {
+  /// Each lane copies one token of the chunk in which a group ends.
+  __device__ __forceinline__ void copy_last_tokens(Cursor at, int tokens) const {
+    const View& out = launch_.job.out;
+    const int line = ptx::lane_here(), size = ring_.element_bytes();
+    const int bytes = line < tokens ? min(static_cast<int>(out.cols) - at.feature, wgmma_m) * size : 0;
+    auto* to = static_cast<std::byte*>(out.data) + ((at.token + line) * out.row_stride + at.feature) * size;
 #pragma unroll 1
-    for (; count > 0; --count, addend.advance(row_chunks))
+    for (int byte = 0; byte < bytes; byte += 16)
+      *reinterpret_cast<uint4*>(to + byte) = ptx::load_shared_vector(ring_.buffer() + ring_.swizzled(line, byte));
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void offer(StoreRing<Tile>& ring, Cursor& addend) const {
+    if (ptx::elect_one()) {
+      ring.received().arrive_expecting(HasAddend ? store_buffer_elements * ring.element_bytes() : 0);
+      if constexpr (HasAddend) {
+        for_each_box(addend, [&](int offset, ptx::Corner at) {
+          ptx::load_box(ring.buffer() + offset, launch_.addend, at, ring.received(), ptx::evict_normally());
+        });
+      }
+    }
+    addend.advance();
+    ring.advance();
+  }
+
+  __device__ __forceinline__ void prefetch(Cursor addend, int count) const {
+    if (!ptx::elect_one()) return;
+#pragma unroll 1
+    for (; count > 0; --count, addend.advance())
       for_each_box(addend, [&](int, ptx::Corner at) { ptx::prefetch_box(launch_.addend, at); });
   }
 
   const HopperJob& launch_;
-  StoreRing<Tile> to_offer_, to_store_;
+  StoreRing<Tile> ring_;
 };
 
 }  // namespace spmul::cuda

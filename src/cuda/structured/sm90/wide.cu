@@ -81,14 +81,13 @@ template <HopperTile Tile>
 __device__ __forceinline__ void store_results(const HopperJob& launch, ClusterPlace place, int warpgroup) {
   const Share<Tile> share(place, warpgroup);
   Scheduler scheduler(launch.job, launch.schedule, share.first);
-  if (!ptx::elect_one()) return;
   const auto serve_tiles = [&](auto server) {
 #pragma unroll 1
     for (int step = share.first; step < scheduler.steps(); step += share.stride)
       server.serve(place.origin<Tile>(launch.job, scheduler.origin(step)));
   };
-  launch.job.adds == Job::Adds::nothing ? serve_tiles(StoreThread<Tile, false>(launch, warpgroup))
-                                        : serve_tiles(StoreThread<Tile, true>(launch, warpgroup));
+  launch.job.adds == Job::Adds::nothing ? serve_tiles(StoreWarp<Tile, false>(launch, warpgroup))
+                                        : serve_tiles(StoreWarp<Tile, true>(launch, warpgroup));
 }
 
 template <HopperTile Tile>
@@ -111,13 +110,12 @@ __device__ __forceinline__ void consume(const HopperJob& launch, ClusterPlace pl
     }
     consumer.multiply(stages);
 
-    const Origin origin = place.origin<Tile>(job, scheduler.origin(step));
     Accumulators<Tile> accumulators;
     const WarpSums sums(accumulators);
     if (job.has_epilogue) shared.operands_full[turn].wait(parity);
     sums.scale_and_add_bias(job, WarpWriter<Tile.warps()>::own_operands(shared.operands.view(), warp));
     if (job.has_epilogue) shared.operands_empty.arrive();
-    writer.write(sums, origin);
+    writer.write(sums, [&] { return place.origin<Tile>(job, scheduler.origin(step)); });
   }
 }
 

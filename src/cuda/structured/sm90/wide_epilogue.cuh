@@ -19,42 +19,48 @@ class ChunkWriter {
   __device__ __forceinline__ ChunkWriter(const HopperJob& launch, int warp)
       : launch_(launch), warp_(warp % 4), ring_(launch, warp / 4) {}
 
-  __device__ __forceinline__ void write(Sums sums, Origin tile) {
-    origin_ = ring_.corner_of(tile);
-    last_whole_chunk_ = launch_.job.is_grouped() ? tile.token_end - tile.token - most_chunk_tokens : Tile.tokens;
+  /// Only the rare epilogues call find_tile() for its corner.
+  template <class FindTile>
+  __device__ __forceinline__ void write(Sums sums, FindTile find_tile) {
+    const Job& job = launch_.job;
     find_matrix_rows();
-    sums.template finish<Tile.has_general_epilogue()>(launch_.job, origin_.moved(warp_ * 16, 0), *this);
+    if (job.only_stores && is_plain()) return sums.store(*this);
+    if (job.has_usual_epilogue && is_plain()) return sums.finish_by_runs(job, *this);
+    if constexpr (Tile.has_general_epilogue()) origin_ = ring_.corner_of(find_tile());
+    sums.template finish_by_chunks<Tile.has_general_epilogue()>(job, origin_.moved(warp_ * 16, 0), *this);
   }
 
-  // The next five are what WarpSums asks of a writer.
-  [[nodiscard]] __device__ __forceinline__ bool is_plain() const { return !is_direct() && ring_.element_bytes() == 2; }
+  // The next five are what WarpSums asks of a writer. A conversion cannot be predicated, so each type has its own code.
+  template <class Visit>
+  __device__ __forceinline__ void visit_type(Visit visit) const {
+    launch_.job.out.type == Type::bf16 ? visit(Type::bf16) : visit(Type::fp16);
+  }
 
-  __device__ __forceinline__ void add_plainly(Values& chunk, int /*feature*/, int /*token*/) const {
+  __device__ __forceinline__ void add_plainly(Values& chunk, Type type, int /*feature*/, int /*token*/) const {
     wait_for_buffer();
     typename Values::Pairs pairs;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const ptx::SharedAddress row = ring_.buffer() + matrix_rows_[half];
+      const ptx::SharedAddress row = matrix_row(half);
       std::uint32_t four[4];
       along_tokens() ? ptx::load_matrices(four, row) : ptx::load_transposed_matrices(four, row);
       memcpy(pairs + 4 * half, four, sizeof(four));
     }
-    chunk.add_pairs(pairs, launch_.job.addend.type, launch_.job.addend_factor);
+    chunk.add_pairs(pairs, type, launch_.job.addend_factor);
   }
 
   template <bool HasAddend = false>
-  __device__ __forceinline__ void store_plainly(const Values& chunk, int feature, int token) {
+  __device__ __forceinline__ void store_plainly(const Values& chunk, Type type, int /*feature*/, int /*token*/) {
     typename Values::Pairs pairs;
-    chunk.to_pairs(launch_.job.out.type, pairs);
+    chunk.to_pairs(type, pairs);
     if constexpr (!HasAddend) wait_for_buffer();
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
-      ptx::store_matrices(ring_.buffer() + matrix_rows_[half], pairs + 4 * half, !along_tokens());
-    hand_over(feature, token);
+    for (int half = 0; half < 2; ++half) ptx::store_matrices(matrix_row(half), pairs + 4 * half, !along_tokens());
+    hand_over();
   }
 
   __device__ __forceinline__ void add_addend(Values& chunk, int feature, int token) const {
-    if (is_plain()) return add_plainly(chunk, feature, token);
+    if (is_plain()) return add_plainly(chunk, launch_.job.addend.type, feature, token);
     if (is_direct()) return direct_writer().add_addend(chunk, feature, token);
     wait_for_buffer();
     const Job& job = launch_.job;
@@ -67,16 +73,17 @@ class ChunkWriter {
   }
 
   __device__ __forceinline__ void store(const Values& chunk, int feature, int token) {
-    if (is_plain()) return store_plainly(chunk, feature, token);
+    if (is_plain()) return store_plainly(chunk, launch_.job.out.type, feature, token);
     if (is_direct()) return direct_writer().store(chunk, feature, token);
     typename Values::Elements elements;
     chunk.to_elements(launch_.job.out.type, elements);
     wait_for_buffer();
     ring_.element_bytes() == 4 ? store_elements<4>(elements) : store_elements<1>(elements);
-    hand_over(feature, token);
+    hand_over();
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ bool is_plain() const { return !is_direct() && ring_.element_bytes() == 2; }
   [[nodiscard]] __device__ __forceinline__ bool is_direct() const {
     return Tile.has_general_epilogue() && launch_.store_buffers == 0;
   }
@@ -87,26 +94,15 @@ class ChunkWriter {
 
   __device__ __forceinline__ void wait_for_buffer() const { ring_.received().wait(ring_.phase()); }
 
-  __device__ __forceinline__ void hand_over(int feature, int token) {
-    if (token > last_whole_chunk_) [[unlikely]]
-      store_last_tokens(origin_.moved(feature, token));
-    ptx::fence_for_tma();
+  /// The store warp has the fence for TMA. Here it would wait for each chunk to reach shared memory.
+  __device__ __forceinline__ void hand_over() {
     __syncwarp();
     if (ptx::elect_one()) ring_.filled().arrive();
     ring_.advance();
   }
 
-  /// A chunk in which a group ends is not for TMA. Each lane copies the warp's features of one token.
-  __device__ __forceinline__ void store_last_tokens(Origin chunk) const {
-    const View& out = launch_.job.out;
-    const int line = ptx::lane_here(), size = ring_.element_bytes();
-    const int end = min(static_cast<int>(out.cols) - chunk.feature, 16 * static_cast<int>(warp_ + 1)) * size;
-    auto* to = static_cast<std::byte*>(out.data) + ((chunk.token + line) * out.row_stride + chunk.feature) * size;
-    __syncwarp();
-    if (line >= chunk.token_end - chunk.token) return;
-#pragma unroll 1
-    for (int byte = 16 * warp_ * size; byte < end; byte += 16)
-      *reinterpret_cast<uint4*>(to + byte) = ptx::load_shared_vector(ring_.buffer() + ring_.swizzled(line, byte));
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress matrix_row(int half) const {
+    return matrix_rows_[half] + ring_.index() * 2 * store_buffer_elements;
   }
 
   __device__ __forceinline__ void find_matrix_rows() {
@@ -116,7 +112,7 @@ class ChunkWriter {
         along_tokens() ? ring_.swizzled(feature + row, 2 * token) : ring_.swizzled(token + row, 2 * feature);
     // The next 16 tokens are 32 bytes or 16 lines further on, and the swizzle makes that an exclusive or.
     matrix_rows_[1] = matrix_rows_[0] ^ (along_tokens() ? 32 : 16 * 128);
-    for (unsigned& offset : matrix_rows_) ptx::materialize(offset);
+    for (ptx::SharedAddress& row : matrix_rows_) ptx::materialize(row += ring_.first_buffer());
   }
 
   /// Calls visit(address, i) for each of this lane's values.
@@ -139,9 +135,9 @@ class ChunkWriter {
   const HopperJob& launch_;
   unsigned warp_;  ///< In its warpgroup.
   StoreRing<Tile> ring_;
-  Origin origin_{};            ///< The warpgroup's corner.
-  int last_whole_chunk_ = 0;   ///< A chunk that starts after this token holds the end of a group.
-  unsigned matrix_rows_[2]{};  ///< This lane's row for ldmatrix and stmatrix, for each 16 tokens of a buffer.
+  Origin origin_{};  ///< The warpgroup's corner.
+  /// This lane's row for ldmatrix and stmatrix, for each 16 tokens of the first buffer.
+  ptx::SharedAddress matrix_rows_[2]{};
 };
 
 }  // namespace spmul::cuda
