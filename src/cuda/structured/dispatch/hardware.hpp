@@ -25,7 +25,7 @@ struct Rates {
 
   double fill_byte = 0.00071;   ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
   double promotion = 0.9;       ///< For each fp8 accumulator and stage.
-  double two_halves = 94.3;     ///< For each stage of a wide tile that can be gated, whose halves are read apart.
+  double two_halves = 94.3;     ///< For each stage of a wide tile whose halves are fetched apart.
   double mma_fragment = 2.8;    ///< One mma.sp's share of a multiprocessor's time.
   double fp32_fragment = 4.65;  ///< The same for the six that multiply fp32's parts,
   double fp32_split = 25.9;     ///< and for splitting one operand.

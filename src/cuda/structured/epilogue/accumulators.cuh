@@ -1,8 +1,8 @@
 // A warp's accumulators, and their way to the output.
 //
-// With two warps for each scheduler, nothing hides a branch or a miss in the instruction cache, and straight code for a
-// whole tile overflows that cache. So the cheap steps are passes over all the accumulators, and the usual epilogues are
-// a short loop over runs of chunks, with few branches. The rest is a loop over single chunks, which is much slower.
+// With at most two warps for each scheduler, nothing hides a branch or the fetch of an instruction. So the cheap steps
+// are straight passes over all the accumulators. An activation is too long for that, and runs in a short loop over runs
+// of chunks. The rare epilogues are a loop over single chunks, which is much slower.
 #pragma once
 
 #include "cuda/structured/epilogue/elementwise.cuh"

@@ -124,7 +124,7 @@ double wide_nanoseconds(const Config& config, const Problem& problem) {
   const Rates& rate = problem.hardware->rates;
   BlockCost block = block_cost(tile, config, problem);
   block.is_persistent = true;
-  if (tile.warps().can_gate()) block.busy += rate.two_halves;
+  if (tile.gates_anywhere() || problem.weight.is_gated) block.busy += rate.two_halves;
   const int outputs = outputs_of(problem, tile.warps()), buffers = store_buffers(config, problem);
   const int unbuffered = std::max(outputs - tile.consumers() * buffers * store_buffer_elements, 0);
   const double storing =

@@ -24,10 +24,13 @@ class StoreRing {
   static constexpr int box_bytes = most_chunk_tokens * slice_bytes;
 
   __device__ __forceinline__ StoreRing(const HopperJob& launch, int warpgroup)
-      : launch_(launch),
-        warpgroup_(warpgroup),
-        // Unless it comes from a shuffle, ptxas reads this address from a slow special register at each use.
-        header_(__shfl_sync(~0U, ptx::shared_address(&shared_header<Tile>()), 0)) {}
+      : launch_(launch), warpgroup_(warpgroup) {
+    // Unless they come from a shuffle, ptxas works these out at each use, from a slow special register.
+    SharedHeader<Tile>& shared = shared_header<Tile>();
+    first_barrier_ = __shfl_sync(~0U, shared.received[warpgroup * most_store_buffers].address(), 0);
+    first_buffer_ = __shfl_sync(
+        ~0U, shared.stages() + launch.store_buffers_offset + warpgroup * launch.store_buffers * buffer_bytes(), 0);
+  }
 
   /// One thread calls this.
   __device__ __forceinline__ static void init() {
@@ -44,14 +47,11 @@ class StoreRing {
     return Tile.has_general_epilogue() ? launch_.out_element_bytes : 2;
   }
 
-  /// The rings share the memory that follows the stages.
-  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress first_buffer() const {
-    return header().stages() + launch_.store_buffers_offset +
-           warpgroup_ * launch_.store_buffers * store_buffer_elements * element_bytes();
-  }
+  [[nodiscard]] __device__ __forceinline__ int buffer_bytes() const { return store_buffer_elements * element_bytes(); }
   [[nodiscard]] __device__ __forceinline__ int index() const { return index_; }
+  [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress first_buffer() const { return first_buffer_; }
   [[nodiscard]] __device__ __forceinline__ ptx::SharedAddress buffer() const {
-    return first_buffer() + index_ * store_buffer_elements * element_bytes();
+    return first_buffer_ + index_ * buffer_bytes();
   }
 
   /// Where TMA's swizzle puts a byte of a line.
@@ -60,12 +60,8 @@ class StoreRing {
     return byte / slice_bytes * box_bytes + (plain ^ (plain >> 3 & (length - 16)));
   }
 
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& received() const {
-    return header().received[warpgroup_ * most_store_buffers + index_];
-  }
-  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& filled() const {
-    return header().filled[warpgroup_ * most_store_buffers + index_];
-  }
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& received() const { return barrier(0); }
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& filled() const { return barrier(2 * most_store_buffers); }
   /// The parity of the passes made over the buffers.
   [[nodiscard]] __device__ __forceinline__ std::uint32_t phase() const { return phase_; }
 
@@ -77,13 +73,14 @@ class StoreRing {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ SharedHeader<Tile>& header() const {
-    return *static_cast<SharedHeader<Tile>*>(__cvta_shared_to_generic(header_));
+  [[nodiscard]] __device__ __forceinline__ ptx::Barrier& barrier(int after_received) const {
+    return *static_cast<ptx::Barrier*>(
+        __cvta_shared_to_generic(first_barrier_ + (index_ + after_received) * unsigned{sizeof(ptx::Barrier)}));
   }
 
   const HopperJob& launch_;
   int warpgroup_;
-  ptx::SharedAddress header_;
+  ptx::SharedAddress first_barrier_, first_buffer_;
   int index_ = 0;
   std::uint32_t phase_ = 0;
 };
@@ -105,32 +102,37 @@ class StoreWarp {
     const Job& job = launch_.job;
     const Origin origin = ring_.corner_of(tile);
     const int chunks = job.up_rows != 0 ? row_chunks : Tile.m_tiles() * row_chunks;
-    // TMA would write past a group's end, into the next one's tokens.
-    const int last_for_tma = origin.token_end - (job.is_grouped() ? most_chunk_tokens : 1);
-
     Cursor out(job.out, origin), addend(job.addend, origin);
     StoreRing<Tile> to_offer = ring_;
     int offers = chunks;
 #pragma unroll 1
     for (int i = 0; i < launch_.store_buffers && offers > 0; ++i, --offers) offer(to_offer, addend);
     if constexpr (HasAddend) prefetch(addend, offers);
+
+    // A plain product's loop is apart from a grouped one's, so that it has no branch around its store.
+    const auto store_chunks = [&](auto store) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, out.advance(), ring_.advance()) {
-      const ptx::SharedAddress buffer = ring_.buffer();
-      ring_.filled().wait(ring_.phase());
-      ptx::fence_for_tma();
-      if (out.token <= last_for_tma) {
-        if (ptx::elect_one())
-          for_each_box(out, [&](int offset, ptx::Corner at) { ptx::store_box(launch_.out, at, buffer + offset); });
-      } else if (job.is_grouped()) {
-        copy_last_tokens(out, origin.token_end - out.token);
+      for (int chunk = 0; chunk < chunks; ++chunk, out.advance(), ring_.advance()) {
+        ring_.filled().wait(ring_.phase());
+        ptx::fence_for_tma();
+        store();
+        ptx::commit_stores();
+        if (chunk == 0 || chunk > offers) continue;
+        ptx::wait_for_store_reads<1>();
+        offer(to_offer, addend);
       }
-      ptx::commit_stores();
-      if (chunk == 0 || chunk > offers) continue;
-      ptx::wait_for_store_reads<1>();
-      offer(to_offer, addend);
-    }
-    ptx::wait_for_store_reads<0>();
+      ptx::wait_for_store_reads<0>();
+    };
+    const auto store_by_tma = [&] {
+      if (!ptx::elect_one()) return;
+      for_each_box(out, [&](int offset, ptx::Corner at) { ptx::store_box(launch_.out, at, ring_.buffer() + offset); });
+    };
+    if (!job.is_grouped()) return store_chunks(store_by_tma);
+    // TMA would write past a group's end, into the next one's tokens.
+    store_chunks([&] {
+      const int tokens = origin.token_end - out.token;
+      tokens >= most_chunk_tokens ? store_by_tma() : copy_last_tokens(out, tokens);
+    });
   }
 
  private:
@@ -174,7 +176,7 @@ class StoreWarp {
 
   __device__ __forceinline__ void offer(StoreRing<Tile>& ring, Cursor& addend) const {
     if (ptx::elect_one()) {
-      ring.received().arrive_expecting(HasAddend ? store_buffer_elements * ring.element_bytes() : 0);
+      ring.received().arrive_expecting(HasAddend ? ring.buffer_bytes() : 0);
       if constexpr (HasAddend) {
         for_each_box(addend, [&](int offset, ptx::Corner at) {
           ptx::load_box(ring.buffer() + offset, launch_.addend, at, ring.received(), ptx::evict_normally());

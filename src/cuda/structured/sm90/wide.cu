@@ -56,6 +56,10 @@ __device__ __forceinline__ void fetch_operands(const HopperJob& launch, ClusterP
   SharedHeader<Tile>& shared = shared_header<Tile>();
   Scheduler scheduler(launch.job, launch.schedule, place.cluster);
   const int thread = static_cast<int>(threadIdx.x % operand_threads), clusters = ptx::cluster_count();
+  if (!launch.job.is_grouped()) {
+    const Origin first = place.origin<Tile>(launch.job, scheduler.origin(place.cluster));
+    for (int i = thread; i < Tile.features; i += operand_threads) shared.operands.prefetch(launch.job, first, i);
+  }
   ptx::wait_for_previous_kernel();
   std::uint32_t parity = 0;
 #pragma unroll 1
