@@ -5,7 +5,7 @@
 
 #include "core/general/buffer.hpp"
 #include "core/general/semiring.hpp"
-#include "cuda/runtime.hpp"
+#include "cuda/launch.cuh"
 
 namespace spmul::general::device {
 
@@ -16,12 +16,7 @@ inline constexpr std::int64_t most_blocks_in_y = 65535;
 template <class... Parameters>
 void launch(const Context& context, void (*kernel)(Parameters...), dim3 blocks, int threads,
             std::type_identity_t<Parameters>... arguments) {
-  if (blocks.x == 0) return;
-  cudaLaunchConfig_t config{};
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  config.stream = cuda::stream_of(context.queue);
-  cuda::check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a general sparse kernel");
+  cuda::launch_kernel(context.queue, kernel, blocks, threads, arguments...);
 }
 
 inline __device__ std::int64_t thread_in_grid() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -14,8 +14,8 @@ struct Problem {
 
   const Hardware* hardware;
   StagedWeight weight;
-  std::int64_t batches = 1, weights = 1, features = 0, tokens = 0,
-               slices = 0;  ///< `features` counts the weight's rows.
+  /// `features` counts the weight's rows.
+  std::int64_t batches = 1, weights = 1, features = 0, tokens = 0, slices = 0;
 
   Input input = Input::k_contiguous;
   bool is_grouped = false, needs_full_fp32 = false, promotes = false;

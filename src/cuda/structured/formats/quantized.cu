@@ -97,12 +97,9 @@ void launch_compress(Queue queue, const View& weight, const Quantized& packed, P
                      const std::int64_t* checked) {
   if (status.is_bad != nullptr || status.first_group != nullptr) launch_check(queue, weight, packed.pattern, status);
   const std::int64_t spans = packed.batches * packed.superblocks_down() * Span::across(packed);
-  if (spans == 0) return;
   constexpr std::int64_t most_blocks = 1 << 20;  // Far more than fill a card. Blocks loop over the rest.
-  const cudaLaunchConfig_t config{
-      .gridDim = dim3(std::min(spans, most_blocks)), .blockDim = dim3(threads), .stream = stream_of(queue)};
   packed.visit_elements([&]<class T, int>() {
-    check(cudaLaunchKernelEx(&config, quantize_spans<T>, spans, weight, packed, checked), "quantizing a weight");
+    launch_kernel(queue, quantize_spans<T>, std::min(spans, most_blocks), threads, spans, weight, packed, checked);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "cuda/structured/weights/operations.hpp"
 
 namespace spmul::cuda {
@@ -39,10 +40,7 @@ struct PatchGrid {
   /// The kernel's first argument is the grid.
   template <class... Parameters, class... Arguments>
   void launch(Queue queue, void (*kernel)(PatchGrid, Parameters...), const Arguments&... arguments) const {
-    if (down == 0 || across == 0) return;
-    const cudaLaunchConfig_t config{
-        .gridDim = dim3(batches * down * across), .blockDim = dim3(threads), .stream = stream_of(queue)};
-    check(cudaLaunchKernelEx(&config, kernel, *this, arguments...), "launching a kernel on a weight");
+    launch_kernel(queue, kernel, batches * down * across, threads, *this, arguments...);
   }
 };
 

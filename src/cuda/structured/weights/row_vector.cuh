@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/launch.cuh"
 #include "cuda/structured/weights/operations.hpp"
 
 namespace spmul::cuda {
@@ -35,14 +36,10 @@ struct RowGrid {
   /// The kernel's first argument is the grid.
   template <class... Parameters, class... Arguments>
   void launch(Queue queue, void (*kernel)(RowGrid, Parameters...), const Arguments&... arguments) const {
-    if (rows == 0 || cols == 0) return;
     constexpr std::int64_t most = 65535;  // CUDA's limit on a grid's second and third axes.
-    const cudaLaunchConfig_t config{
-        .gridDim = dim3(ceil_div(cols, block_cols), std::min(ceil_div(rows, block_rows * rows_a_thread), most),
-                        std::min(batches, most)),
-        .blockDim = dim3(block_cols, block_rows),
-        .stream = stream_of(queue)};
-    check(cudaLaunchKernelEx(&config, kernel, *this, arguments...), "launching a kernel on a weight");
+    const dim3 blocks(ceil_div(cols, block_cols), std::min(ceil_div(rows, block_rows * rows_a_thread), most),
+                      std::min(batches, most));
+    launch_kernel(queue, kernel, blocks, dim3(block_cols, block_rows), *this, arguments...);
   }
 };
 

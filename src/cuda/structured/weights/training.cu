@@ -189,9 +189,7 @@ void launch_pack_both_ways(Queue queue, const TwoWayPacking& call) {
     PatchGrid::of(call.packed).launch(queue, kernel, call.weight, call.mask, first, second, call.overfull);
   }
   if (call.packed.data == nullptr && call.transposed.data == nullptr) return;
-  const cudaLaunchConfig_t config{.gridDim = dim3(2), .blockDim = dim3(1024), .stream = stream_of(queue)};
-  check(cudaLaunchKernelEx(&config, spoil_if_overfull, call.packed, call.transposed, call.overfull),
-        "launching a kernel on a weight");
+  launch_kernel(queue, spoil_if_overfull, 2, 1024, call.packed, call.transposed, call.overfull);
 }
 
 void launch_apply_mask(Queue queue, const View& weight, const View& mask, const View& masked) {
