@@ -92,6 +92,7 @@ TEST_P(Layers, ThereMayBeManyGroupsOrNoRows) {
 // Each block takes several tiles, so the warpgroups' turns and the ring of store buffers go round.
 TEST_P(Layers, PersistentBlocksCarryTheirStateFromTileToTile) {
   const std::int64_t tokens = GetParam().kind == SPMUL_CPU ? 400 : 4 * 192 * gpu_info().multiprocessors + 40;
+  check(plain(Type::fp16, 8, tokens, 136), std::array{Kernel::wide});
   for (const bool is_grouped : {false, true}) {
     Recipe recipe = plain(Type::bf16, 24, tokens, 136);
     if (is_grouped) recipe.group({100, 100, tokens / 3, tokens / 3 + 1, tokens - 7});

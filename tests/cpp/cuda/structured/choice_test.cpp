@@ -57,6 +57,15 @@ TEST(Choice, GivesANearlyEmptyLastWaveSmallTiles) {
   EXPECT_EQ(tail(2 * 132 * 192 - 8), 0);
 }
 
+TEST(Choice, HasLargeTilesForAGateOfAnyWidth) {
+  for (const std::int64_t width : {14336, 2880, 3696, 4099}) {
+    Product product = product_of(Type::bf16, width, 4096, 4096);
+    product.epilogue.up_rows = width;
+    product.weight.rows *= 2;
+    EXPECT_TRUE(describe(choose(product, h100())).starts_with("wide")) << width;
+  }
+}
+
 TEST(Choice, FallsBackToMmaAndSaysWhy) {
   EXPECT_NE(reason(product_of(Type::fp16, 512, 512, 64), a100()).find("9.0"), std::string::npos);
   EXPECT_NE(reason(product_of(Type::fp16, 512, 512, 64), rtx_5090()).find("9.0"), std::string::npos);
