@@ -7,7 +7,7 @@
 namespace spmul::cuda {
 
 /// The cost model's rates, in nanoseconds unless they are ratios. bench/fit_rates.cpp fits them. These were fitted to
-/// rank configurations on an H100, and those of the wide epilogue and of fp32 on an H200, so each also stands for
+/// rank configurations on an H100, and those of fp32 on an H200, so each also stands for
 /// whatever varies with it.
 struct Rates {
   double memory_efficiency = 1.36;  ///< The ratio to the card's peak. It is above 1 because soft_max adds time.
@@ -25,7 +25,7 @@ struct Rates {
 
   double fill_byte = 0.00071;   ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
   double promotion = 0.9;       ///< For each fp8 accumulator and stage.
-  double two_halves = 94.3;     ///< For each stage of a wide tile whose halves are fetched apart.
+  double two_halves = 70.8;     ///< For each stage of a wide tile whose halves are fetched apart.
   double mma_fragment = 2.8;    ///< One mma.sp's share of a multiprocessor's time.
   double fp32_fragment = 4.65;  ///< The same for the six that multiply fp32's parts,
   double fp32_split = 25.9;     ///< and for splitting one operand.
@@ -49,15 +49,15 @@ struct Rates {
   double block_start = 3420;  ///< For each wave after the first.
   double second_wave = 389;   ///< Waiting blocks keep the next kernel from starting early.
   double split_finish = 71.6;
-  double split_k_byte = 0.0441;               ///< For each byte of partial sums that a block receives.
-  double plain_output = 0.0551;               ///< For each sum of a tile, in the plain epilogue,
-  double general_output = 0.12;               ///< in the general one,
-  double tma_output = 0.118;                  ///< and in the wide kernel's stores through TMA.
-  double store_wait = 0.00915;                ///< For each sum that finds no free store buffer.
-  double wide_finish = 600;                   ///< For each of its tiles, whatever the size.
-  double direct_output = 0.2;                 ///< For each plain result of a wide tile that has no store buffers.
-  double activation = 0.0715, addend = 0.05;  ///< What these add for each result.
-  double lone_finish = 2;  ///< The ratio by which a warpgroup that finishes a whole tile is slower than two.
+  double split_k_byte = 0.0441;              ///< For each byte of partial sums that a block receives.
+  double plain_output = 0.0551;              ///< For each sum of a tile, in the plain epilogue,
+  double general_output = 0.12;              ///< in the general one,
+  double tma_output = 0.0908;                ///< and in the wide kernel's stores through TMA.
+  double store_wait = 0.00397;               ///< For each sum that finds no free store buffer.
+  double wide_finish = 545;                  ///< For each of its tiles, whatever the size.
+  double direct_output = 0.2;                ///< For each plain result of a wide tile that has no store buffers.
+  double activation = 0.055, addend = 0.05;  ///< What these add for each result.
+  double lone_finish = 2.2;  ///< The ratio by which a warpgroup that finishes a whole tile is slower than two.
 };
 
 struct Hardware : Card {
