@@ -11,7 +11,7 @@ from spmul._core.arrays import Array, Type, find_library, library_of, move, type
 from spmul._core.errors import ArgumentError, DTypeError, choose
 from spmul._core.extras import require
 from spmul._core.modules import imported
-from spmul._core.tracing import needs_gradient
+from spmul._core.tracing import is_tensor, needs_gradient
 
 LAYOUTS = {"csr": 1, "csc": 2, "coo": 3}
 LARGEST_DIMENSION = 2**31 - 1024
@@ -29,19 +29,14 @@ class Parts(NamedTuple):
     values: Array
 
 
-def _is_like_scipy(m: object) -> bool:
+def is_foreign(m: Any) -> bool:
+    if is_tensor(m):
+        return str(m.layout).startswith("torch.sparse")
     scipy = imported("scipy.sparse")
     if scipy is not None and scipy.issparse(m):
         return True
     cupy = imported("cupyx.scipy.sparse")
     return cupy is not None and bool(cupy.issparse(m))
-
-
-def is_foreign(m: Any) -> bool:
-    torch = imported("torch")
-    if torch is not None and isinstance(m, torch.Tensor):
-        return str(m.layout).startswith("torch.sparse")
-    return _is_like_scipy(m)
 
 
 def _parts_of_scipy(m: Any) -> Parts:
@@ -63,7 +58,8 @@ def _parts_of_scipy(m: Any) -> Parts:
 
 
 def _parts_of_torch(m: Any) -> Parts:
-    layout, m = str(m.layout).removeprefix("torch.sparse_"), m if needs_gradient(m) else m.detach()
+    layout = str(m.layout).removeprefix("torch.sparse_")
+    m = m.detach() if m.requires_grad and not needs_gradient(m) else m
     if layout not in LAYOUTS or m.dense_dim() != 0:
         raise DTypeError("the tensor stores blocks of values; expected sparse_csr, sparse_csc or sparse_coo of numbers")
     if layout == "coo":
@@ -78,11 +74,12 @@ def _parts_of_torch(m: Any) -> Parts:
 
 
 def parts_of(m: Any) -> Parts:
-    if len(m.shape) not in (1, 2):
-        raise ArgumentError(f"the sparse array's shape is {tuple(m.shape)}; expected a matrix or a vector")
-    if max(m.shape) > LARGEST_DIMENSION:  # The library checks this too, but only after operands have been converted.
-        raise ArgumentError(f"the sparse matrix is {list(m.shape)}; expected sizes from 0 to {LARGEST_DIMENSION}")
-    return _parts_of_scipy(m) if _is_like_scipy(m) else _parts_of_torch(m)
+    shape = m.shape
+    if len(shape) not in (1, 2):
+        raise ArgumentError(f"the sparse array's shape is {tuple(shape)}; expected a matrix or a vector")
+    if max(shape) > LARGEST_DIMENSION:  # The library checks this too, but only after operands have been converted.
+        raise ArgumentError(f"the sparse matrix is {list(shape)}; expected sizes from 0 to {LARGEST_DIMENSION}")
+    return _parts_of_torch(m) if is_tensor(m) else _parts_of_scipy(m)
 
 
 def parts_of_tuple(arrays: tuple[Any, ...], shape: Any, layout: str | None) -> Parts:

@@ -1,5 +1,7 @@
 // One product with the caller's arrays. Sorting and copying them would take many times as long as the product, and it
 // needs neither: its kernels take entries in any order, and repeats add by themselves.
+#include "core/error.hpp"
+#include "cpu/general/checking_product.hpp"
 #include "cpu/general/indices.hpp"
 #include "cpu/general/operations.hpp"
 #include "cpu/general/pieces.hpp"
@@ -23,9 +25,10 @@ const Index* as_type(const Context& context, const Indices& indices, std::int64_
   return memory.data<Index>();
 }
 
-/// For entries that do not lie by the rows of the result. One thread adds each entry's product to its row.
+/// For CSC and COO, whose entries do not lie by the rows of the result. One thread adds each entry's product to its
+/// row.
 template <class Sum, class Index>
-void scatter(const ForeignArrays& a, bool transposed, const View& b, const View& out) {
+void scatter(const ForeignArrays& a, const View& b, const View& out) {
   const auto *major = static_cast<const Index*>(a.major.data), *minor = static_cast<const Index*>(a.minor.data);
   const auto *values = static_cast<const Sum*>(a.values), *from = static_cast<const Sum*>(b.data);
   auto* to = static_cast<Sum*>(out.data);
@@ -37,8 +40,7 @@ void scatter(const ForeignArrays& a, bool transposed, const View& b, const View&
       }
       return;
     }
-    const Index *rows = transposed ? minor : major, *cols = transposed ? major : minor;
-    for (std::int64_t at = 0, end = a.entries; at < end; ++at) add(rows[at] - base, cols[at] - base, values[at]);
+    for (std::int64_t at = 0, end = a.entries; at < end; ++at) add(major[at] - base, minor[at] - base, values[at]);
   };
   const std::int64_t width = b.cols, from_stride = b.row_stride, to_stride = out.row_stride;
   if (width == 1) {
@@ -53,6 +55,31 @@ void scatter(const ForeignArrays& a, bool transposed, const View& b, const View&
   });
 }
 
+/// For CSR times a vector, where the rows are too short for grouping their entries to pay.
+template <class Sum, class Index>
+void multiply_short_rows(const ForeignArrays& a, const View& b, const View& out) {
+  const auto *major = static_cast<const Index*>(a.major.data), *minor = static_cast<const Index*>(a.minor.data);
+  const auto *values = static_cast<const Sum*>(a.values), *x = static_cast<const Sum*>(b.data);
+  for_each_range(a.rows, 2, [=, y = static_cast<Sum*>(out.data)](Range rows) {
+    for (std::int64_t row = rows.begin, at = major[row]; row < rows.end; ++row) {
+      Sum sum{};
+      for (const std::int64_t end = major[row + 1]; at < end; ++at) sum += values[at] * x[minor[at]];
+      y[row] = sum;
+    }
+  });
+}
+
+/// The result waits in scratch memory until every index has passed.
+void multiply_vector(const Context& context, const GeneralBackend& backend, const ForeignArrays& a, bool transposed,
+                     const View& b, const View& out) {
+  const Buffer sums(context, out.rows, size_of(a.type));
+  if (!multiply_while_checking(a, transposed, b.data, sums.data())) {
+    check_indices(a);
+    fail(Status::argument, "the indices changed while they were being read");
+  }
+  backend.combine(context, Combination::cast(row_major_view(sums.data(), a.type, out.rows, 1), out));
+}
+
 }  // namespace
 
 bool GeneralBackend::multiply_arrays(const Context& context, const ForeignArrays& a, bool transposed, const View& b,
@@ -62,8 +89,14 @@ bool GeneralBackend::multiply_arrays(const Context& context, const ForeignArrays
   const bool is_by_rows = a.is_compressed && !transposed;
   const bool can_scatter = b.cols <= widest_scatter && b.has_contiguous_rows() && out.has_contiguous_rows();
   if (sum_type(a.type) != a.type || !(is_by_rows || can_scatter)) return false;
+  // With very few entries a row, copying the result would cost more than reading the indices twice.
+  const bool is_vector = b.cols == 1 && b.has_contiguous_cols();
+  if (is_vector && a.entries > 2 * out.rows) {
+    multiply_vector(context, *this, a, transposed, b, out);
+    return true;
+  }
   check_indices(a);
-  if (is_by_rows) {
+  if (is_by_rows && !(is_vector && a.major.base == 0 && out.has_contiguous_cols())) {
     Buffer offsets, columns;
     const Csr matrix{a.type,
                      a.rows,
@@ -77,7 +110,9 @@ bool GeneralBackend::multiply_arrays(const Context& context, const ForeignArrays
     return true;
   }
   visit_sum_type(a.type, [&]<class Sum>() {
-    visit_indices(a.major, [&]<class Index>(const Index* /*major*/) { scatter<Sum, Index>(a, transposed, b, out); });
+    visit_indices(a.major, [&]<class Index>(const Index* /*major*/) {
+      is_by_rows ? multiply_short_rows<Sum, Index>(a, b, out) : scatter<Sum, Index>(a, b, out);
+    });
   });
   return true;
 }

@@ -12,22 +12,31 @@ using namespace general;
 
 namespace {
 
-/// Unsigned, so that an index below the base is too large.
+// Both loops gather sign bits, since AVX2 has no maximum of 64 bits. They subtract without sign, which may wrap.
+
 template <class Index>
-void find_highest(const Index* indices, Range range, int base, std::uint64_t& highest) {
+void find_if_inside(const Index* indices, Range range, int base, std::int64_t size, bool& are_inside) {
   using Unsigned = std::make_unsigned_t<Index>;
-  Unsigned found = 0;
+  const auto last = static_cast<Unsigned>(size - 1);
+  Unsigned signs = 0;
+#pragma GCC unroll 4
   for (std::int64_t i = range.begin; i < range.end; ++i) {
-    found = std::max<Unsigned>(found, static_cast<Unsigned>(indices[i]) - base);
+    const Unsigned index = static_cast<Unsigned>(indices[i]) - base;
+    signs |= index | (last - index);
   }
-  highest = found;
+  are_inside = static_cast<Index>(signs) >= 0;
 }
 
 template <class Index>
-void count_falls(const Index* pointers, Range range, int& falls) {
-  int found = 0;
-  for (std::int64_t i = range.begin; i < range.end; ++i) found += pointers[i + 1] < pointers[i] ? 1 : 0;
-  falls = found;
+void find_if_rising(const Index* pointers, Range range, bool& are_rising) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  Unsigned signs = 0;
+#pragma GCC unroll 4
+  for (std::int64_t i = range.begin; i < range.end; ++i) {
+    const auto start = static_cast<Unsigned>(pointers[i]), end = static_cast<Unsigned>(pointers[i + 1]);
+    signs |= end | (end - start);
+  }
+  are_rising = static_cast<Index>(signs) >= 0;
 }
 
 /// Whether is_good.template operator()<Target>(range) holds for each part of `count` items.
@@ -40,13 +49,13 @@ bool all_parts(std::int64_t count, IsGood is_good) {
   return !has_bad;
 }
 
-bool are_below(const Indices& indices, std::int64_t count, std::uint64_t size) {
+bool are_below(const Indices& indices, std::int64_t count, std::int64_t size) {
   return visit_indices(indices, [&]<class Index>(const Index* data) {
     return all_parts(count, [&]<class Target>(Range range) {
-      std::uint64_t highest = 0;
-      Target::template run<find_highest<Index>, const Index*, Range, int, std::uint64_t&>(data, range, indices.base,
-                                                                                          highest);
-      return highest < size;
+      bool are_inside = false;
+      Target::template run<find_if_inside<Index>, const Index*, Range, int, std::int64_t, bool&>(
+          data, range, indices.base, size, are_inside);
+      return are_inside;
     });
   });
 }
@@ -55,9 +64,9 @@ bool are_pointers(const ForeignArrays& arrays) {
   if (arrays.is_bad_major(0) || arrays.is_bad_major(arrays.rows)) return false;
   return visit_indices(arrays.major, [&]<class Index>(const Index* data) {
     return all_parts(arrays.rows, [&]<class Target>(Range range) {
-      int falls = 0;
-      Target::template run<count_falls<Index>, const Index*, Range, int&>(data, range, falls);
-      return falls == 0;
+      bool are_rising = false;
+      Target::template run<find_if_rising<Index>, const Index*, Range, bool&>(data, range, are_rising);
+      return are_rising;
     });
   });
 }

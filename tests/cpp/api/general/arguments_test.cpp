@@ -122,6 +122,30 @@ TEST_P(GeneralArguments, DamagedIndicesAreAcceptedOnlyIfStillValid) {
   EXPECT_GT(std::min(accepted, refused), 50);
 }
 
+TEST_P(GeneralArguments, ABadIndexLeavesAVectorsResultAlone) {
+  Random random(1);
+  const Shape shape{9, 7};
+  const Entries before = full({shape.rows, 1}, [] { return 5; });
+  const Matrix b = make_dense(device, Type::int32, full({shape.cols, 1}, [] { return 1; }));
+  const Matrix d = make_dense(device, Type::int32, before);
+  int refused = 0;
+  for (int trial = 0; trial < 400; ++trial) {
+    const int longest = random.pick({2, 12});
+    const Entries sound = random_entries(random, Type::int32, shape, [&](auto) { return random.between(1, longest); });
+    const Arrays arrays(device, Type::int32, sound, Format::pick(random));
+    const SparseArrays& view = arrays.view();
+    damage_index(view, random.one_in(2) ? arrays.row_indices() : arrays.col_indices(), random);
+    if (indices_are_valid(view, arrays.row_indices(), shape.rows, view.layout == spmul::Layout::csr) &&
+        indices_are_valid(view, arrays.col_indices(), shape.cols, view.layout == spmul::Layout::csc)) {
+      continue;
+    }
+    ++refused;
+    EXPECT_TRUE(is_refused(Status::argument, "_indices[", [&] { multiply_arrays(view, b.dense(), d.dense()); }));
+    ASSERT_TRUE(holds(d, before)) << trial;
+  }
+  EXPECT_GT(refused, 100);
+}
+
 TEST_P(GeneralArguments, ABadProductWritesNothing) {
   const SparseMatrix a = make_sparse(device, Type::fp32, entries);
   const Matrix b = make_dense(device, Type::fp32, identity(4)), d = make_dense(device, Type::fp32, entries);

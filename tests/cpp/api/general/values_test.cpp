@@ -211,6 +211,24 @@ TEST_P(GeneralValues, TheCallersArraysAreMultipliedAsTheyAre) {
   }
 }
 
+TEST_P(GeneralValues, TheCallersArraysMultiplyAVectorWithRowsOfAnyLength) {
+  constexpr int rows = 20000;
+  const Entries x = dense_entries(Type::fp64, {50, 1});
+  const std::function<int(std::int64_t)> lengths[] = {[](auto row) { return row % 3; },
+                                                      [](auto row) { return row == 7 ? 20001 : row % 10; }};
+  for (const auto& length : lengths) {
+    const Entries a = random_entries(random, Type::fp64, {rows, x.rows}, length), expected = a * x;
+    for (const spmul::Layout layout : {spmul::Layout::csr, spmul::Layout::csc, spmul::Layout::coo}) {
+      for (const Format format : {Format{layout, Type::int32, 0}, Format{layout, Type::int64, 1}}) {
+        const Matrix y = make_dense(device, Type::fp64, dense_entries(Type::fp64, {rows, 1}));
+        multiply_arrays(Arrays(device, Type::fp64, a, format).view(), make_dense(device, Type::fp64, x).dense(),
+                        y.dense());
+        EXPECT_TRUE(holds(y, expected));
+      }
+    }
+  }
+}
+
 TEST_P(GeneralValues, BadArgumentsAreRefused) {
   const SparseMatrix a = make_sparse(device, Type::fp32, identity(3)), wide = make_sparse(device, Type::fp32, {3, 4});
   const Matrix values = make_dense(device, Type::fp32, {3, 1}), x = make_dense(device, Type::fp32, {3, 1});
