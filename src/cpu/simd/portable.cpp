@@ -25,9 +25,6 @@ void store_narrowed(Narrow* to, Words from) {
 
 inline Floats load_bf16(const std::uint16_t* source) { return reinterpret_cast<Floats>(load_extended(source) << 16); }
 
-/// A vector of values never spans two words.
-inline Words gather_words(const std::uint32_t* source, const std::uint32_t* /*indices*/) { return Words{} + *source; }
-
 inline Words interleave_low(Words a, Words b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
 inline Words interleave_high(Words a, Words b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 inline Words interleave_low_pairs(Words a, Words b) { return __builtin_shufflevector(a, b, 0, 1, 4, 5); }

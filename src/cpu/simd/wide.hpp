@@ -24,40 +24,29 @@ constexpr int rows_for(int vectors) {
   return static_cast<int>(std::bit_floor(std::min(4U, registers * 3U / 4 / vectors)));
 }
 
-/// A row's kept values within a panel, and the bytes from the panel's start to their columns.
-struct alignas(64) Row {
-  float values[most_cols / 2];
-  std::uint32_t offsets[most_cols / 2];
+/// Four neighbouring rows of a window.
+struct Rows {
+  const float* values[4];
+  const std::byte* positions;  ///< The first row's. Each word has 16 bits of it.
 };
 
-/// Values are unpacked in whole vectors and whole words of positions.
-inline constexpr int step = std::max(lanes, Window::word_values);
+/// Values are widened in whole vectors, and multiplied in whole words of positions.
+inline constexpr int step = std::max(lanes, Window::word_values), step_cols = 2 * Window::word_values;
 
+/// A row's kept values as floats, on to a whole step. They are copied to `widened` only if need be.
 template <class T>
-void unpack(const Window& window, int index, std::uint32_t col_bytes, Row& row) {
+const float* floats_of(const Window& window, int row, float* widened) {
   const int kept = window.kept();
-  const auto* values = reinterpret_cast<const T*>(window.values(index));
-  const std::uint32_t* words = window.positions(index);
+  const auto* values = reinterpret_cast<const T*>(window.values(row));
   T padded[most_cols / 2];
   if (kept % step != 0) {
     copy_padded(values, 1, kept, padded, round_up(kept, step));
     values = padded;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return values;
   }
-  static constexpr auto word_of_lane = [] {
-    std::array<std::uint32_t, lanes> indices{};
-    for (int lane = 0; lane < lanes; ++lane) indices[lane] = lane / Window::word_values;
-    return indices;
-  }();
-  const Words shifts = 2 * (lane_numbers() % Window::word_values) + Window::first_bit(index);
-  Words groups = lane_numbers() / 2 * 4 * col_bytes;
-  for (std::size_t first = 0; first < static_cast<std::size_t>(kept); first += step) {
-#pragma GCC unroll 2
-    for (std::size_t i = 0; i < step; i += lanes, groups += 2 * lanes * col_bytes) {
-      const Words bits = gather_words(words + first / Window::word_values, word_of_lane.data());
-      store(row.values + first + i, load_floats(values + first + i));
-      store(row.offsets + first + i, groups + (bits >> 2 * i >> shifts & 3) * col_bytes);
-    }
-  }
+  for (int i = 0; i < round_up(kept, step); i += lanes) store(widened + i, load_floats(values + i));
+  return widened;
 }
 
 /// Hides how an address was made. Intel's cores split a multiply-add whose address has an index into two operations.
@@ -66,20 +55,41 @@ inline const Floats* in_one_register(const Floats* address) {
   return address;
 }
 
+/// The bytes from a group's first column to that of the word's kept value `index`.
+template <std::uint32_t ColBytes>
+[[gnu::always_inline]] inline std::uint32_t offset_of(std::uint32_t positions, int index) {
+  if constexpr (std::has_single_bit(ColBytes)) {
+    return std::rotr(positions, 2 * index - std::countr_zero(ColBytes)) & 3 * ColBytes;
+  } else {
+    return (positions >> 2 * index & 3) * ColBytes;
+  }
+}
+
+/// Loads bound this loop, so the addresses are worked out in the idle integer units, and not stored.
 /// A panel's int8 products sum to at most 2^21, so they are exact in fp32.
 template <int Vectors>
-void multiply_rows(const Row* rows, int kept, const Floats* panel, bool is_integer, std::uint32_t* totals) {
+void multiply_rows(const Rows& rows, int first, int kept, const Floats* panel, bool is_integer, std::uint32_t* totals) {
   constexpr int count = rows_for(Vectors);
-  const auto* bytes = reinterpret_cast<const std::byte*>(panel);
+  const std::byte* words = rows.positions + first * Window::pair_bytes;
+  const float* values[count];
+  std::copy_n(rows.values + first, count, values);
   Floats sums[count][Vectors]{};
-#pragma GCC unroll 2
-  for (int i = 0; i < kept; ++i) {
+#pragma GCC unroll 1
+  for (std::ptrdiff_t at = 0; at < kept; at += Window::word_values, words += 4, panel += step_cols * Vectors) {
+    std::uint32_t positions[count];
 #pragma GCC unroll 4
-    for (int r = 0; r < count; ++r) {
-      const Floats value = splat(rows[r].values[i]);
-      const Floats* col = in_one_register(reinterpret_cast<const Floats*>(bytes + rows[r].offsets[i]));
+    for (int r = 0; r < count; ++r) positions[r] = load<std::uint16_t>(words + r * Window::pair_bytes);
 #pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value, col[v], sums[r][v]);
+    for (int i = 0; i < Window::word_values; ++i) {
+#pragma GCC unroll 4
+      for (int r = 0; r < count; ++r) {
+        const Floats value = splat(values[r][at + i]);
+        const auto* moved =
+            reinterpret_cast<const std::byte*>(panel) + offset_of<Vectors * sizeof(Floats)>(positions[r], i);
+        const Floats* col = in_one_register(reinterpret_cast<const Floats*>(moved)) + i / 2 * 4 * Vectors;
+#pragma GCC unroll 8
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value, col[v], sums[r][v]);
+      }
     }
   }
 #pragma GCC unroll 16
@@ -95,14 +105,14 @@ constexpr auto loops(std::integer_sequence<int, Fewer...>) {
 }
 inline constexpr auto by_vectors = loops(std::make_integer_sequence<int, most_vectors>{});
 
-/// Fills panel[col][vector], with zeros past the last token and up to a whole vector of columns.
+/// Fills panel[col][vector], with zeros past the last token and on to a whole step of columns.
 template <class T>
 [[gnu::noinline]] void stage(const View& x, const Tile& tile, std::int64_t first_col, int cols, Floats* panel) {
   const int vectors = ceil_div(tile.tokens, lanes);
   const bool is_along_tokens = x.row_stride == 1;  // As in spmul_matmul.
   for (int v = 0; v < vectors; ++v) {
     const int tokens = tile.tokens - v * lanes;
-    for (int col = 0; col < cols; col += lanes) {
+    for (int col = 0; col < round_up(cols, step_cols); col += lanes) {
       const T* corner = &x.at<T>(tile.batch, tile.first_token + v * lanes, first_col + col);
       const auto [runs, length] = is_along_tokens ? std::pair(cols - col, tokens) : std::pair(tokens, cols - col);
       const auto [across, along] =
@@ -140,15 +150,17 @@ void multiply(const Product& product, const Tile& tile) {
       window.move_to(feature, col);
       window.prefetch_next_positions(1);
       for (int first = 0; first < window.rows_inside(); first += 4) {
-        Row rows[4];
+        alignas(64) float widened[4][most_cols / 2];
+        Rows rows{.positions =
+                      reinterpret_cast<const std::byte*>(window.positions(first)) + Window::first_bit(first) / 8};
         for (int i = 0; i < 4; ++i) {
           // The hardware does not follow so many short runs. An unaligned one starts in a line of the panel before.
           const std::byte* coming = window.values(first + i + 8);
           for (int end = depth / 2 * sizeof(T); end > 0; end -= 64) prefetch<Cache::first>(coming, end - 1);
-          unpack<T>(window, first + i, vectors * sizeof(Floats), rows[i]);
+          rows.values[i] = floats_of<T>(window, first + i, widened[i]);
         }
         for (int i = 0; i < 4; i += together) {
-          by_vectors[vectors - 1](rows + i, window.kept(), panel, std::is_integral_v<T>,
+          by_vectors[vectors - 1](rows, i, window.kept(), panel, std::is_integral_v<T>,
                                   sums.at(0, feature + first + i));
         }
       }

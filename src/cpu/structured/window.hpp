@@ -19,6 +19,9 @@ class Window {
  public:
   static constexpr int rows = 32, most_cols = 4096, col_multiple = 64;
   static constexpr int word_values = 8, pair_distance = 8;
+  /// From one pair's positions to the next's. A spare cache line serves loads that overrun, and keeps the pairs in
+  /// different cache sets.
+  static constexpr int pair_bytes = 4 * (most_cols / 2 / word_values) + 64;
 
   static int most_cols_of(const PackedView& weight) {
     return visit_format(weight, [](const auto& format) { return deepest(format); });
@@ -85,9 +88,8 @@ class Window {
     for (auto& words : positions_) std::fill_n(words + filled, 4, padding_word);
   }
 
-  /// Each row has a spare cache line, for loads that overrun and to keep the rows in different cache sets.
-  alignas(64) std::uint32_t positions_[rows / 2][most_cols / 2 / word_values + 16];
-  alignas(64) std::uint16_t unpacked_[rows][most_unpacked_cols / 2 + 32];
+  alignas(64) std::uint32_t positions_[rows / 2][pair_bytes / 4];
+  alignas(64) std::uint16_t unpacked_[rows][most_unpacked_cols / 2 + 32];  ///< With a spare line too.
   const PackedView& weight_;
   const Tile& tile_;
   int depth_, kept_ = 0, prefetched_blocks_ = 0, second_run_ = 0;
