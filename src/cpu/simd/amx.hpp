@@ -1,4 +1,4 @@
-// The instructions of AMX. Each of its eight registers is set up as a matrix of 16 rows of 64 bytes.
+// The instructions of AMX. Each of its eight registers is a matrix of 16 rows of up to 64 bytes.
 //
 // They are assembly because GCC's intrinsics do not tell the compiler what memory they touch.
 #pragma once
@@ -10,13 +10,15 @@ inline constexpr int rows = 16, row_bytes = 64;
 /// Lets the thread use the registers while it lives. Releasing them spares each context switch 8 KiB.
 class Registers {
  public:
-  Registers() {
+  /// The rows of registers 0 to 5 have `width` bytes.
+  explicit Registers(int width = row_bytes) {
     struct alignas(64) Shapes {
       std::uint8_t palette = 1, reserved[15]{};
       std::uint16_t bytes[16]{64, 64, 64, 64, 64, 64, 64, 64};
       std::uint8_t heights[16]{16, 16, 16, 16, 16, 16, 16, 16};
     };
-    static constexpr Shapes shapes;
+    Shapes shapes;
+    std::fill_n(shapes.bytes, 6, static_cast<std::uint16_t>(width));
     asm volatile("ldtilecfg %0" : : "m"(shapes));
   }
   ~Registers() { asm volatile("tilerelease"); }

@@ -12,6 +12,20 @@ inline Words shuffle_bytes(Words bytes, Words picks) { return words(_mm512_shuff
 /// Gives the lane of `table` that each lane's low nibble names.
 inline Words look_up(Words bits, Words table) { return words(_mm512_permutexvar_epi32(raw(bits), raw(table))); }
 
+/// The same for each byte's low six bits. It needs AVX-512 VBMI, as does the next.
+inline Words look_up_bytes(Words bits, Words table) {
+  Words found;
+  asm("vpermb %2, %1, %0" : "=v"(found) : "v"(bits), "v"(table));
+  return found;
+}
+
+/// Each byte gets eight bits of its own 64 in `source`, from the one that it names.
+inline Words bytes_from_bits(Words first_bits, Words source) {
+  Words found;
+  asm("vpmultishiftqb %2, %1, %0" : "=v"(found) : "v"(first_bits), "v"(source));
+  return found;
+}
+
 /// The table of first * low position + second * high position + base.
 inline Words position_table(std::uint32_t first, std::uint32_t second, std::uint32_t base) {
   const Words nibble = lane_numbers();
@@ -23,6 +37,11 @@ inline Words round_to_bf16(Floats low, Floats high) {
   Words rounded;
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(rounded) : "v"(low), "v"(high));
   return rounded;
+}
+
+/// What each 4-bit level stands for, before rounding. Level 0 gives 0 under any scale.
+inline Floats level_values(Floats scale) {
+  return _mm512_maskz_mul_ps(0xFFFE, Floats{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1}, scale);
 }
 
 /// A lane is one group.

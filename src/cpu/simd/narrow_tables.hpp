@@ -42,10 +42,9 @@ struct Places {
 };
 inline constexpr Places places{};
 
-/// Each level's value, twice over, since the shuffle reads five bits. Level 0 gives 0 under any scale.
+/// Each level's value, twice over, since the shuffle reads five bits.
 inline __m512i table_of(Words scale) {
-  const Floats levels{0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-  const Floats values = _mm512_maskz_mul_ps(0xFFFE, levels, as_floats(scale));
+  const Floats values = level_values(as_floats(scale));
   return raw(round_to_bf16(values, values));
 }
 

@@ -29,7 +29,7 @@ const TileKernel* dot_kernel(Type type);
 
 /// Kernels that read a format directly. All others read through a Window.
 struct OwnKernels {
-  std::optional<TileKernel> in_floats, in_dots;  ///< For few tokens.
+  std::optional<TileKernel> in_floats, in_dots, in_amx;  ///< For few tokens.
   const PanelKernels* panels = nullptr;
 };
 OwnKernels own_kernels(const TwoFour& weight);

@@ -81,6 +81,7 @@ namespace avx512 {
 extern const Kernels kernels;
 extern const TileKernel bf16_dot_kernel;                                   ///< Needs AVX512-BF16.
 extern const TileKernel table_kernel;                                      ///< The same.
+extern const TileKernel amx_table_kernel;                                  ///< Needs AMX and AVX512-VBMI too.
 extern const TileKernel int8_dot_kernel;                                   ///< Needs AVX512-VNNI.
 extern const PanelKernels bf16_panels, four_bit_panels, eight_bit_panels;  ///< These need AVX512-BF16.
 extern const PanelKernels int8_panels;                                     ///< Needs AVX512-VNNI.

@@ -102,15 +102,17 @@ TileKernel choose_kernel(const Product& product) {
   const TileKernel wide = kernels.wide(type);
   // The wide kernel pays for unpacking each value and for its empty lanes, and needs two vectors of tokens to win.
   const bool has_few_tokens = product.tokens() <= wide.token_multiple * 3 / 2;
-  const bool wants_dots = has_few_tokens || outruns_floats(type);
   const OwnKernels own = visit_format(product.weight, [](const auto& format) { return own_kernels(format); });
+  // Tables expand the weight again for each tile of tokens, but in less than half the time that panels take.
+  if (own.in_amx && product.tokens() <= 2 * own.in_amx->most_tokens && may_use_amx()) return *own.in_amx;
   // Narrow kernels pay for each token, and panels for transposing the weight.
   if (own.panels != nullptr && product.tokens() > 8 && may_use_amx()) return own.panels->in_amx;
   if (own.panels != nullptr && product.tokens() > 14 && outruns_floats(type)) return own.panels->in_dots;
-  if (wants_dots && own.in_dots) return *own.in_dots;
+  if (own.in_dots && (product.tokens() < 4 || outruns_floats(type))) return *own.in_dots;
   // Unpacking levels into a window costs as much as twenty tokens do, so a kernel that does without it wins for longer.
   if (own.in_floats && product.tokens() <= wide.token_multiple * 3) return *own.in_floats;
-  if (const TileKernel* dot = dot_kernel(type); dot != nullptr && wants_dots) return *dot;
+  const TileKernel* dot = dot_kernel(type);
+  if (dot != nullptr && (has_few_tokens || outruns_floats(type))) return *dot;
   return has_few_tokens && kernels.narrow != nullptr ? kernels.narrow(type) : wide;
 }
 

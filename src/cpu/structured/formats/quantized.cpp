@@ -185,7 +185,10 @@ OwnKernels own_kernels(const Quantized& weight) {
   if (const auto narrow = kernels_of(instruction_set()).narrow_levels) own.in_floats = narrow(weight);
 #if SPMUL_X86
   if (dot_kernel(weight.type) != nullptr) {
-    if (weight.bits == 4 && weight.layout().scales == 1) own.in_dots = avx512::table_kernel;
+    if (weight.bits == 4 && weight.layout().scales == 1) {
+      own.in_dots = avx512::table_kernel;
+      if (__builtin_cpu_supports("avx512vbmi")) own.in_amx = avx512::amx_table_kernel;
+    }
     own.panels = weight.bits == 4 ? &avx512::four_bit_panels : &avx512::eight_bit_panels;
   }
 #endif

@@ -99,6 +99,34 @@ TEST_P(CpuLevels, RoundsEachValueAsTheFormatDoes) {
   }
 }
 
+TEST_P(CpuLevels, TakesEachTokenCountWithAGate) {
+  const Threads threads(3);
+  int turn = 0;
+  const FencedLevels weight = draw({Type::bf16, 4, 128}, {2 * 171, 2200}, [&] { return 1 + turn++ % 3; });
+  for (int tokens = 1; tokens <= 18; ++tokens) {
+    const FencedMatrix x = FencedMatrix(Type::bf16, {tokens, weight.cols}).fill_small();
+    const FencedMatrix expected(Type::fp32, {tokens, weight.rows / 2});
+    Product product{weight, x, expected};
+    product.epilogue.up_rows = weight.rows / 2;
+    reference::multiply(product);
+    for (const TileKernel& kernel : kernels_for(weight)) {
+      const FencedMatrix out(Type::fp32, {tokens, weight.rows / 2});
+      product.out = out;
+      cpu::multiply(product, kernel);
+      EXPECT_EQ(first_difference(out, expected), "") << kernel.description << ", " << tokens << " tokens";
+    }
+  }
+}
+
+TEST_P(CpuLevels, LetsAnInfinityMeetOnlyKeptValues) {
+  const FencedLevels weight = draw({Type::bf16, 4, 128}, {100, 8400}, [] { return 1; });
+  for (const std::int64_t col : {2, 8399}) {
+    const FencedMatrix x = FencedMatrix(Type::bf16, {3, weight.cols}).fill_small();
+    x.at<Bf16>(0, 1, col) = Bf16(INFINITY);
+    expect_reference(weight, x);
+  }
+}
+
 TEST_P(CpuLevels, GivesTheSameBitsOnAnyThreadCount) {
   int turn = 0;
   const FencedLevels weight = draw({Type::bf16, 4, 128}, {700, 900}, [&] { return 1.0 / (1 + turn++ % 97); });
