@@ -47,7 +47,7 @@ class SparseProduct {
     options_.stream = owner_.stream();
   }
 
-  /// The tuple is spmul._general.request.NativeOptions.
+  /// The tuple is spmul._general.batches.NativeOptions.
   void set_options(const nb::tuple& given) {
     options_.alpha = to_scalar(given[0]);
     options_.beta = to_scalar(given[1]);

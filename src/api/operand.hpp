@@ -37,6 +37,17 @@ Shape shape_of(const AnyView& view) {
   return {view.batches, view.rows, view.cols};
 }
 
+/// `expected` is the rest of the message.
+template <class Operand, class... Parts>
+void require_type(const Operand& operand, bool is_supported, const Parts&... expected) {
+  if (!is_supported) fail(Status::type, operand.name, " has type ", operand.view.type, "; expected ", expected...);
+}
+
+template <class Operand>
+void require_shape(const Operand& operand, const Shape& expected) {
+  require(shape_of(operand.view) == expected, operand.name, " is ", shape_of(operand.view), "; expected ", expected);
+}
+
 Shape check_shape(std::int64_t batches, std::int64_t rows, std::int64_t cols, const char* name);
 void check_buffer(const void* data, std::size_t available, std::int64_t needed, int alignment, const char* name);
 Device check_device(Device device, const char* name);

@@ -64,7 +64,7 @@ GeneralProduct check_product(const spmul_operand* given_a, const spmul_operand* 
   const Shape shape = check_factors(a, b);
   if (out != nullptr) {
     require_same_device(a.memory, *out);
-    require(shape_of(out->view) == shape, "d is ", shape_of(out->view), "; expected ", shape);
+    require_shape(*out, shape);
     require_disjoint(*out, a);
     require_disjoint(*out, b);
   }
@@ -159,7 +159,7 @@ spmul_status spmul_general_multiply_arrays(const spmul_sparse_arrays* a, const s
     const Shape shape{1, a->rows, in.view.cols};
     require(a->cols == in.view.rows, "a is ", Shape{1, a->rows, a->cols}, " and b is ", shape_of(in.view),
             "; expected b to have ", a->cols, " rows");
-    require(shape_of(out.view) == shape, "d is ", shape_of(out.view), "; expected ", shape);
+    require_shape(out, shape);
     require_same_device(source.footprints[0], in);
     require_same_device(source.footprints[0], out);
     require_disjoint(out, in);

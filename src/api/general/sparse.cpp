@@ -125,7 +125,7 @@ spmul_status spmul_sparse_to_dense(const spmul_sparse* matrix, const spmul_dense
     const spmul_sparse& m = required(matrix, "matrix");
     const DenseOperand target = require_general(check_output(dense, "dense"));
     require_same_device(footprint_of(m, "matrix"), target);
-    require(shape_of(target.view) == shape_of(m), "dense is ", shape_of(target.view), "; expected ", shape_of(m));
+    require_shape(target, shape_of(m));
     require_same_kind_cast(m.type(), target.view.type, "dense");
     require_disjoint(target, footprint_of(m, "matrix"));
     m.write(target.view, stream);

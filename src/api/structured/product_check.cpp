@@ -10,9 +10,7 @@ namespace spmul::api {
 namespace {
 
 void check_types(Type weight, const DenseOperand& input, Type out) {
-  if (input.view.type != weight) {
-    fail(Status::type, input.name, " has type ", input.view.type, "; expected the weight's, ", weight);
-  }
+  require_type(input, input.view.type == weight, "the weight's, ", weight);
   const auto expect = [&](bool is_supported, const auto&... supported) {
     if (!is_supported) fail(Status::type, "out has type ", out, "; a product of ", weight, " gives ", supported...);
   };
@@ -61,8 +59,7 @@ void check_shapes(Side side, const PackedView& weight, const DenseOperand& input
 void add_groups(Product& product, const spmul_dense* given, const DenseOperand& out) {
   const DenseOperand ends = check_input(given, "ends");
   const std::int64_t groups = product.weight.batches;
-  if (ends.view.type != Type::int32 && ends.view.type != Type::int64)
-    fail(Status::type, "ends has type ", ends.view.type, "; expected int32 or int64");
+  require_type(ends, ends.view.type == Type::int32 || ends.view.type == Type::int64, "int32 or int64");
   require(shape_of(ends.view) == Shape{1, 1, groups}, "ends is ", shape_of(ends.view), "; expected ",
           Shape{1, 1, groups}, ", an end for each of the weight's groups");
   require_same_device(ends, out);
@@ -99,7 +96,7 @@ class Broadcaster {
     if (matrix == nullptr) return {};
     const DenseOperand operand = check_input(matrix, name);
     View view = operand.view;
-    if (is_complex(view.type)) fail(Status::type, name, " has type ", view.type, "; expected a real type");
+    require_type(operand, !is_complex(view.type), "a real type");
     const auto fits = [](std::int64_t size, std::int64_t target) { return size == target || size == 1; };
     require(fits(view.batches, largest.batches) && fits(view.rows, largest.rows) && fits(view.cols, largest.cols), name,
             " is ", shape_of(view), "; expected a shape that broadcasts to ", largest);

@@ -8,14 +8,6 @@ using namespace spmul::api;
 
 namespace {
 
-void require_type(const DenseOperand& operand, bool is_supported, const char* supported) {
-  if (!is_supported) fail(Status::type, operand.name, " has type ", operand.view.type, "; expected ", supported);
-}
-
-void require_shape(const DenseOperand& operand, Shape expected) {
-  require(shape_of(operand.view) == expected, operand.name, " is ", shape_of(operand.view), "; expected ", expected);
-}
-
 Quantized check_levels(const spmul_packed* packed, const DenseOperand& levels, const DenseOperand& scales) {
   const PackedOperand weight = check_packed(packed, "packed");
   const PackedView& view = weight.view;

@@ -6,20 +6,20 @@
 namespace spmul::api {
 namespace {
 
-void require_float(Type type, const char* name) {
-  if (type != Type::fp16 && type != Type::bf16 && type != Type::fp32) {
-    fail(Status::type, name, " has type ", type, "; expected fp16, bf16 or fp32");
-  }
+template <class Operand>
+void require_float(const Operand& operand) {
+  const Type type = operand.view.type;
+  require_type(operand, type == Type::fp16 || type == Type::bf16 || type == Type::fp32, "fp16, bf16 or fp32");
 }
 
 template <class Operand>
 void require_layout(const Operand& operand, Type type, const Shape& shape) {
-  if (operand.view.type != type) fail(Status::type, operand.name, " has type ", operand.view.type, "; expected ", type);
-  require(shape_of(operand.view) == shape, operand.name, " is ", shape_of(operand.view), "; expected ", shape);
+  require_type(operand, operand.view.type == type, type);
+  require_shape(operand, shape);
 }
 
 DenseOperand check_mask(const spmul_dense* given, const DenseOperand& weight) {
-  require_float(weight.view.type, weight.name);
+  require_float(weight);
   const DenseOperand mask = check_input(given, "mask");
   require_layout(mask, Type::boolean, shape_of(weight.view));
   require_same_device(mask, weight);
@@ -28,7 +28,7 @@ DenseOperand check_mask(const spmul_dense* given, const DenseOperand& weight) {
 
 PackedOperand check_plain(const spmul_packed* weight, const char* name) {
   const PackedOperand operand = check_packed(weight, name);
-  require_float(operand.view.type, name);
+  require_float(operand);
   const bool is_plain =
       visit_format(operand.view, []<class Format>(Format) { return std::is_same_v<Format, TwoFour>; });
   require(is_plain && operand.view.pattern == Pattern::two_of_four, name,

@@ -49,9 +49,7 @@ Inspection check_inspection(const spmul_dense* weight, const spmul_prune_options
 
 template <class Other>
 void require_alike(const DenseOperand& weight, const Other& other) {
-  if (other.view.type != weight.view.type) {
-    fail(Status::type, other.name, " has type ", other.view.type, "; expected the weight's, ", weight.view.type);
-  }
+  require_type(other, other.view.type == weight.view.type, "the weight's, ", weight.view.type);
   require(shape_of(other.view) == shape_of(weight.view), other.name, " is ", shape_of(other.view),
           "; expected the weight's shape, ", shape_of(weight.view));
   require_same_device(other, weight);

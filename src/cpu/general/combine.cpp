@@ -14,8 +14,7 @@ namespace {
 void copy_rows(const View& from, const View& to) {
   const int size = size_of(to.type);
   for_each_run(to, [&](std::int64_t row, Range cols) {
-    std::memmove(static_cast<std::byte*>(to.data) + to.offset(0, row, cols.begin) * size,
-                 static_cast<const std::byte*>(from.data) + from.offset(0, row, cols.begin) * size, cols.size() * size);
+    std::memmove(to.address(0, row, cols.begin), from.address(0, row, cols.begin), cols.size() * size);
   });
 }
 

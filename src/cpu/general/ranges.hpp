@@ -1,4 +1,4 @@
-// Splits rows, or a flat range, into tasks of about equal work.
+// Splits the rows of a sparse or a dense matrix into tasks of about equal work.
 #pragma once
 
 #include <algorithm>
@@ -8,15 +8,6 @@
 #include "cpu/parallel.hpp"
 
 namespace spmul::cpu {
-
-/// In entries or elements: some tens of microseconds, which repays waking a thread.
-inline constexpr std::int64_t task_work = 1 << 15;
-
-struct Range {
-  std::int64_t begin, end;
-
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-};
 
 /// Whole rows. Each costs 1, plus its share of `prefix`, which has rows + 1 running totals.
 class RowTasks {
@@ -48,15 +39,6 @@ void for_each_row(const std::int64_t* prefix, std::int64_t rows, const Body& bod
   parallel_for(tasks.count(), [&](std::int64_t task, int /*thread*/) {
     const Range range = tasks[task];
     for (std::int64_t row = range.begin; row < range.end; ++row) body(row);
-  });
-}
-
-/// Calls body(range) for parts of `count` items that each cost `work`, on all threads.
-template <class Body>
-void for_each_range(std::int64_t count, std::int64_t work, const Body& body) {
-  const std::int64_t step = ceil_div(task_work, std::max<std::int64_t>(work, 1));
-  parallel_for(ceil_div(count, step), [&](std::int64_t task, int /*thread*/) {
-    body(Range{task * step, std::min(count, (task + 1) * step)});
   });
 }
 

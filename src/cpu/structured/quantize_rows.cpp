@@ -6,9 +6,6 @@
 namespace spmul::cpu {
 namespace {
 
-/// Enough work to pay for waking a thread.
-constexpr std::int64_t elements_per_task = 1 << 15;
-
 /// Returns the scale. Inlined so that a caller's constant strides let the loops vectorise.
 template <class Wide, class Narrow>
 [[gnu::always_inline]] inline float quantize_row(const Wide* x, std::int64_t x_stride, Narrow* quantized,
@@ -23,10 +20,10 @@ template <class Wide, class Narrow>
 }
 
 template <class Wide, class Narrow>
-void quantize_range(const RowQuantization& call, std::int64_t first, std::int64_t last) {
+void quantize_range(const RowQuantization& call, Range rows) {
   const auto& [x, quantized, scales] = call;
   const bool is_contiguous = x.has_contiguous_rows() && quantized.has_contiguous_rows();
-  for (std::int64_t index = first; index < last; ++index) {
+  for (std::int64_t index = rows.begin; index < rows.end; ++index) {
     const std::int64_t batch = index / x.rows, row = index % x.rows;
     const Wide* from = static_cast<const Wide*>(x.data) + x.offset(batch, row, 0);
     Narrow* to = static_cast<Narrow*>(quantized.data) + quantized.offset(batch, row, 0);
@@ -39,12 +36,9 @@ void quantize_range(const RowQuantization& call, std::int64_t first, std::int64_
 }  // namespace
 
 void quantize_rows(const RowQuantization& call) {
-  const std::int64_t rows = call.x.batches * call.x.rows;
-  const std::int64_t rows_per_task = ceil_div(elements_per_task, std::max<std::int64_t>(call.x.cols, 1));
   visit_types(call, [&]<class Wide, class Narrow>() {
-    parallel_for(ceil_div(rows, rows_per_task), [&](std::int64_t task, int /*thread*/) {
-      quantize_range<Wide, Narrow>(call, task * rows_per_task, std::min(rows, (task + 1) * rows_per_task));
-    });
+    for_each_range(call.x.batches * call.x.rows, call.x.cols,
+                   [&](Range rows) { quantize_range<Wide, Narrow>(call, rows); });
   });
 }
 

@@ -26,8 +26,8 @@ void for_each_region(const View& weight, std::int64_t rows, const Visit& visit) 
   const int region_cols = region_bytes / size_of(weight.type);
   const std::int64_t across = ceil_div(weight.cols, region_cols), down = ceil_div(rows, region_rows);
   const std::int64_t regions = weight.batches * down * across;
-  parallel_for(ceil_div(regions, regions_a_task), [&](std::int64_t task, int) {
-    for (std::int64_t i = task * regions_a_task; i < std::min(regions, (task + 1) * regions_a_task); ++i) {
+  for_each_range(regions, task_work / regions_a_task, [&](Range range) {
+    for (std::int64_t i = range.begin; i < range.end; ++i) {
       const std::int64_t row = i / across % down * region_rows, col = i % across * region_cols;
       visit(Region{i / across / down, row, col,
                    static_cast<int>(std::clamp<std::int64_t>(weight.rows - row, 0, region_rows)),
@@ -62,8 +62,7 @@ class RegionCopy {
   void for_each_run(const View& weight, const Region& region, Move move) {
     const std::int64_t size = size_of(weight.type);
     const std::int64_t down = weight.row_stride * size, across = weight.col_stride * size;
-    std::byte* corner =
-        static_cast<std::byte*>(weight.data) + weight.offset(region.batch, region.row, region.col) * size;
+    std::byte* corner = weight.address(region.batch, region.row, region.col);
     const auto by_element = [=, this]<int Size>(std::integral_constant<int, Size> bytes) {
       // Columns outermost suit a transposed weight, and cost other strides little.
       for (std::int64_t c = 0; c < region.cols; ++c) {

@@ -167,13 +167,10 @@ void pack_both_ways(const TwoWayPacking& call) {
 
 void apply_mask(const View& weight, const View& mask, const View& masked) {
   if (weight.is_empty()) return;
-  constexpr std::int64_t elements_a_task = 1 << 16;  // Enough work to pay for waking a thread.
-  const std::int64_t rows = weight.batches * weight.rows, rows_a_task = ceil_div(elements_a_task, weight.cols);
   const auto run = weight.type == Type::fp32 ? mask_row<std::uint32_t> : mask_row<std::uint16_t>;
-  parallel_for(ceil_div(rows, rows_a_task), [&](std::int64_t task, int) {
-    for (std::int64_t i = task * rows_a_task; i < std::min(rows, (task + 1) * rows_a_task); ++i) {
-      run(weight, mask, masked, i / weight.rows, i % weight.rows);
-    }
+  // Masking an element is about half the work of multiplying one.
+  for_each_range(weight.batches * weight.rows, weight.cols / 2, [&](Range rows) {
+    for (std::int64_t i = rows.begin; i < rows.end; ++i) run(weight, mask, masked, i / weight.rows, i % weight.rows);
   });
 }
 
