@@ -1,7 +1,7 @@
 """What spmul raises. Each error is also the built-in class that Python code would expect."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import SupportsFloat, TypeVar
 
 T = TypeVar("T")
@@ -67,6 +67,12 @@ def choose(name: str, value: object, choices: Mapping[str, T]) -> T:
     if isinstance(value, str) and value in choices:
         return choices[value]
     raise ArgumentError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def require_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
+    sizes = zip(shape[::-1], target[::-1], strict=False)
+    if len(shape) > len(target) or not all(size in (full, 1) for size, full in sizes):
+        raise ArgumentError(f"{name} is {list(shape)}; expected a shape that broadcasts to {list(target)}")
 
 
 def require_double(value: SupportsFloat, name: str) -> float:

@@ -47,6 +47,10 @@ def is_tensor(operand: object) -> bool:
     return isinstance(operand, getattr(imported("torch"), "Tensor", ()))
 
 
+def is_parameter(operand: object) -> bool:
+    return is_tensor(operand) and isinstance(operand, imported("torch").nn.Parameter)
+
+
 def needs_gradient(operand: object) -> bool:
     return bool(getattr(operand, "requires_grad", False) and imported("torch").is_grad_enabled())
 

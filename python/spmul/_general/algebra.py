@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spmul._core.arrays import Array, Library, Type, device_name, find_library, library_of, move
-from spmul._core.errors import ArgumentError, DeviceError, DTypeError
+from spmul._core.errors import ArgumentError, DeviceError, DTypeError, require_broadcast
 from spmul._core.modules import imported
 from spmul._core.operand import SparseOperand
 from spmul._core.tracing import is_tensor
@@ -79,9 +79,7 @@ def _with_dense(m: StoredMatrix, dense: Array) -> tuple[Library, Type]:
     library = library_of(dense)
     if (gpu := library.gpu(dense)) != m._gpu and dense.ndim > 0:
         raise DeviceError(f"the operands are on {device_name(m._gpu)} and {device_name(gpu)}")
-    sizes = zip(reversed(dense.shape), reversed(m.shape), strict=False)
-    if dense.ndim > m.ndim or any(size not in (1, full) for size, full in sizes):
-        raise ArgumentError(f"the array is {list(dense.shape)}; expected a shape that broadcasts to {list(m.shape)}")
+    require_broadcast("the array", dense.shape, m.shape)
     library = m._library if m._is_tracked or (m._gpu is not None and not is_tensor(dense)) else library
     element = general_type(dense.dtype, "the array's type")
     if is_tensor(dense) and dense.ndim == 0 and kind_of(element) <= kind_of(m._type):

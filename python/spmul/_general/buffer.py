@@ -12,7 +12,7 @@ from spmul._core.arrays import destination, library_named
 from spmul._core.errors import ArgumentError, DeviceError, GradientError
 from spmul._core.modules import imported
 from spmul._core.operand import SparseOperand
-from spmul._core.tracing import is_observed, is_tensor
+from spmul._core.tracing import is_observed, is_parameter
 from spmul._general.algebra import converted
 from spmul._general.promotion import Kind, general_type, kind_of
 from spmul._general.sources import convert
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 
 def _is_pytorchs(value: object, class_name: str) -> bool:
     return isinstance(value, getattr(imported("torch"), class_name, ()))
-
-
-def _is_parameter(values: object) -> bool:
-    return is_tensor(values) and isinstance(values, imported("torch").nn.Parameter)
 
 
 @functools.cache
@@ -84,7 +80,7 @@ class ModuleBuffer(StoredMatrix):
             device = matrix.device if device is None else device
             matrix = matrix._moved(*destination(matrix._library, device, framework))
         matrix = matrix if element is None or element is matrix._type else converted(matrix, element)
-        if matrix._lent is not self._lent and _is_parameter(self._lent) and _is_module_converting():
+        if matrix._lent is not self._lent and is_parameter(self._lent) and _is_module_converting():
             raise GradientError(
                 "a module would convert this matrix before its Parameter, which it would then no longer follow; "
                 "register the matrix in the module that has the Parameter, or call with_values in forward"

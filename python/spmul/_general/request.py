@@ -6,7 +6,7 @@ from typing import Any
 
 from spmul._core.activation import Activation, as_activation
 from spmul._core.arrays import Array, Library, Type, find_library, library_of
-from spmul._core.errors import ArgumentError, DTypeError, choose
+from spmul._core.errors import ArgumentError, DTypeError, choose, require_broadcast
 from spmul._general.batches import SEMIRINGS, NativeOptions
 from spmul._general.foreign import is_foreign
 from spmul._general.matrix import SparseMatrix, as_sparse
@@ -58,12 +58,6 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _require_broadcast(operand: Array, name: str, shape: tuple[int, ...]) -> None:
-    sizes = zip(reversed(operand.shape), reversed(shape), strict=False)
-    if operand.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
-        raise ArgumentError(f"{name} is {list(operand.shape)}; expected a shape that broadcasts to {list(shape)}")
-
-
 @dataclass
 class Request:
     """activation(alpha * a @ b + beta * c + bias). Each matrix is a SparseMatrix or an array."""
@@ -113,7 +107,7 @@ class Request:
         self.c = as_operand(self.c, "c")
         if is_sparse(self.c) and (self.c.shape != self.shape or self.c.ndim != 2):
             raise ArgumentError(f"c is {list(self.c.shape)}; expected {list(self.shape)}, and a matrix if sparse")
-        _require_broadcast(self.c, "c", self.shape)
+        require_broadcast("c", self.c.shape, self.shape)
 
     def _check_semiring(self) -> None:
         name, self.semiring = self.semiring, choose("semiring", self.semiring, SEMIRINGS)
@@ -135,7 +129,7 @@ class Request:
 
     def _check_bias(self) -> None:
         if find_library(self.bias) is not None:
-            _require_broadcast(self.bias, "bias", self.shape)
+            require_broadcast("bias", self.bias.shape, self.shape)
             self.type = promote(self.type, element_type(self.bias, "bias"), self.library)
         elif self.bias is not None:
             self.bias = number_of(self.bias, "bias")

@@ -9,7 +9,7 @@ from spmul._core.arrays import Array, Gpu, Library, Type, destination, device_na
 from spmul._core.errors import ArgumentError, DeviceError, DTypeError, choose
 from spmul._core.modules import imported, load
 from spmul._core.operand import SparseOperand
-from spmul._core.tracing import is_legacy_batch, is_observed, is_tensor, needs_gradient
+from spmul._core.tracing import is_legacy_batch, is_observed, is_parameter, is_tensor, needs_gradient
 from spmul._general import foreign
 from spmul._general.entries import ADJOINT, AS_IS, CONJUGATE, TRANSPOSE, Contents, Entries
 from spmul._general.foreign import LAYOUTS, Parts
@@ -58,7 +58,7 @@ def is_tracked(operand: Any) -> bool:
 
 def is_followed(values: Array) -> bool:
     """Whether an optimizer or a module may write to it, and its matrix should see that."""
-    return is_tensor(values) and (values.requires_grad or isinstance(values, imported("torch").nn.Parameter))
+    return is_tensor(values) and (values.requires_grad or is_parameter(values))
 
 
 class StoredMatrix(SparseOperand):

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from spmul._core.activation import Activation, activate, slope
 from spmul._core.arrays.torch_library import LIBRARY
-from spmul._core.errors import ArgumentError, DTypeError
+from spmul._core.errors import ArgumentError, DTypeError, require_broadcast
 
 
 def result_width(rows: int, gated: bool) -> int:
@@ -23,9 +23,7 @@ def result_width(rows: int, gated: bool) -> int:
 
 def checked_operand(name: str, operand: Tensor, shape: Sequence[int]) -> Tensor:
     """Refuses what the kernels would, and widens fp8, in which PyTorch has no arithmetic."""
-    sizes = zip(operand.shape[::-1], shape[::-1], strict=False)
-    if operand.ndim > len(shape) or not all(size in (full, 1) for size, full in sizes):
-        raise ArgumentError(f"{name} is {list(operand.shape)}; expected a shape that broadcasts to {list(shape)}")
+    require_broadcast(name, operand.shape, shape)
     if operand.is_complex():
         raise DTypeError(f"{name} has type {operand.dtype}; expected a real type")
     return operand.float() if operand.dtype.itemsize == 1 else operand

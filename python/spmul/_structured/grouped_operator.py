@@ -17,9 +17,7 @@ from spmul._core.operators import define_product, skip_dispatcher, wants_derivat
 from spmul._core.tracing import is_observed
 from spmul._structured.epilogue import checked_operand, finish, result_width
 from spmul._structured.grouped_dense import dense_grouped_linear, is_grouped
-from spmul._structured.operators import activation_of, expand
-from spmul._structured.plan import Plan
-from spmul._structured.settings import settings
+from spmul._structured.operators import activation_of, expand, native_arguments
 
 
 class Grouped(NamedTuple):
@@ -50,13 +48,10 @@ class Grouped(NamedTuple):
     wide: torch.dtype | None = None  # x has this type, and each row is rounded to the weight's 8 bits first.
 
     def run(self) -> Tensor:
-        element = TYPES[self.dtype]
-        weight = _native.Weight(
-            self.packed, element, self.shape, self.pattern, self.bits, self.group_size, self.records_stream
-        )
-        plan = None if self.plan is None else Plan(self.plan)
-        options = settings(activation_of(self), self.out_dtype, plan, self.fast, self.family, self.gated)
-        x, input_scale = (self.x, self.input_scale) if self.wide is None else _native.quantize_rows(self.x, element)
+        weight, options = native_arguments(self)
+        x, input_scale = self.x, self.input_scale
+        if self.wide is not None:
+            x, input_scale = _native.quantize_rows(x, TYPES[self.dtype])
         y: Tensor = _native.linear(
             x, weight, options, self.bias, self.weight_scale, input_scale, None, self.residual, self.ends
         )

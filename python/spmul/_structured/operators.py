@@ -62,6 +62,16 @@ def activation_of(call: Any) -> Activation | None:
     return Activation(call.activation, threshold=call.threshold, upper_bound=upper_bound, scale=call.scale)
 
 
+def native_arguments(call: Any) -> tuple[_native.Weight, _native.Settings]:
+    """From the arguments that the operators for plain and grouped products share."""
+    layout = TYPES[call.dtype], call.shape, call.pattern, call.bits, call.group_size
+    plan = None if call.plan is None else Plan(call.plan)
+    return (
+        _native.Weight(call.packed, *layout, call.records_stream),
+        settings(activation_of(call), call.out_dtype, plan, call.fast, call.family, call.gated),
+    )
+
+
 class _Matmul(NamedTuple):
     """`spmul.linear`, or `spmul.matmul` if the weight is on the left or there is an `alpha`, a `beta` or a `c`."""
 
@@ -92,11 +102,7 @@ class _Matmul(NamedTuple):
     residual: Tensor | None = None
 
     def run(self) -> Tensor:
-        weight = _native.Weight(
-            self.packed, TYPES[self.dtype], self.shape, self.pattern, self.bits, self.group_size, self.records_stream
-        )
-        plan = None if self.plan is None else Plan(self.plan)
-        options = settings(activation_of(self), self.out_dtype, plan, self.fast, self.family, self.gated)
+        weight, options = native_arguments(self)
         if not self.is_left and self.alpha is self.beta is self.c is None:
             scales = self.weight_scale, self.input_scale
             y = _native.linear(self.x, weight, options, self.bias, *scales, None, self.residual)
