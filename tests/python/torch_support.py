@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import spmul
+from spmul.torch._state_parts import parts_of
 
 FLOAT_TYPES = [torch.float16, torch.bfloat16, torch.float32]
 QUANTIZED_TYPES = [torch.int8, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -36,3 +37,10 @@ def held_bytes(module):
     """Of every tensor that the module keeps, registered or not."""
     kept = [*module.parameters(), *module.buffers(), *filter(torch.is_tensor, vars(module).values())]
     return sum(tensor.untyped_storage().nbytes() for tensor in kept)
+
+
+def folder_tensors(layer):
+    """What a model folder holds of a frozen layer."""
+    parts = parts_of(layer)
+    tensors = {name: parts[part] for part, name in layer._storage.options.format.FOLDER_NAMES.items()}
+    return tensors if layer.weight_scale is None else {**tensors, "weight_scale": layer.weight_scale}

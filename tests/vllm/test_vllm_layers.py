@@ -5,6 +5,7 @@ import torch
 
 from spmul._io import model_folder
 from spmul.torch import SparseLinear, _folder
+from torch_support import folder_tensors
 
 FORMS = {
     "dense": None,
@@ -27,7 +28,7 @@ def source(form, inputs, outputs, seed=0, dtype=torch.bfloat16):
 
 
 def stored(layer):
-    tensors = _folder.tensors_of(layer) if isinstance(layer, SparseLinear) else {"weight": layer.weight.data}
+    tensors = folder_tensors(layer) if isinstance(layer, SparseLinear) else {"weight": layer.weight.data}
     return tensors | {"bias": layer.bias.data}
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from spmul._bench.report import Result, rivals
 from spmul._bench.suite import OURS, Point
-from spmul._io.atomic import replacing
+from spmul._io.plots import save_plot
 
 Sweep = dict[Point, Result]
 
@@ -82,5 +82,4 @@ def write_plot(path: Path, title: str, results: Sequence[Result]) -> None:
     for place, (draw, data, _) in zip(places, parts, strict=True):
         draw(place, data)
     figure.suptitle(title, fontsize=10)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    save_plot(figure, path)

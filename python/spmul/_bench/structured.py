@@ -26,32 +26,8 @@ _MODELS = {
 _LAYERS = {"cuda": _MODELS["Llama-3-8B"], "cpu": [(4096, 4096)]}
 
 # One token past a power of two starts a new tile, so a cliff would show there.
-_SWEEP = [
-    1,
-    3,
-    8,
-    16,
-    17,
-    32,
-    33,
-    64,
-    65,
-    100,
-    128,
-    129,
-    191,
-    256,
-    257,
-    384,
-    512,
-    513,
-    777,
-    1024,
-    1025,
-    2048,
-    3001,
-    8192,
-]
+_AT_TILES = [2**power + past for power in range(4, 11) for past in (0, 1)]
+_SWEEP = sorted([1, 3, 8, 100, 191, 384, 777, 2048, 3001, 8192, *_AT_TILES])
 _EIGHT_BIT = [Type.int8, Type.float8_e4m3fn]
 
 

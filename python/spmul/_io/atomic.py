@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from spmul._core.errors import ArgumentError
+
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuses a read-only file, which a rename would replace. Root is refused too if no one may write to the file."""
@@ -16,6 +18,15 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         os.access(path, os.W_OK, effective_ids=True) and Path(path).stat().st_mode & 0o222
     ):
         raise PermissionError(errno.EACCES, "Permission denied, since the file is read-only", os.fspath(path))
+
+
+def check_destination(path: Path | None) -> None:
+    """Fails before the long work that makes the file, not after it."""
+    if path is None:
+        return
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise ArgumentError(f"cannot write {path}; expected a file's name in a folder that exists")
+    check_writable(path)
 
 
 def _inherit(draft: Path, old: Path) -> bool:

@@ -31,12 +31,14 @@ from spmul._structured.formats.quantized import SCALE_TYPES
 
 METHOD = "spmul"
 VERSION = 2
+VERSION_1_FORMATS = ("sparse-24-bitmask", "spmul-24-levels")
+"""What the `sparsity_config` of an older or a published folder calls its packed weights."""
 WEIGHT, BITMASK, SCALE = "weight", "bitmask", "weight_scale"
 MIN_INPUTS = 3
 """With fewer inputs, `P.weight` would have the dense weight's shape. Such a layer is stored dense."""
 
-_FLOAT_TYPES = (Type.float16, Type.bfloat16, Type.float32)
-_EIGHT_BIT_TYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
+FLOAT_TYPES = (Type.float16, Type.bfloat16, Type.float32)
+EIGHT_BIT_TYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Form:
     def __post_init__(self) -> None:
         if type(self.in_features) is not int or self.in_features < MIN_INPUTS:
             raise ArgumentError(f"in_features is {self.in_features!r}; expected {MIN_INPUTS} or more")
-        if self.quantize not in (None, *_EIGHT_BIT_TYPES):
-            raise ArgumentError(f"quantize is {self.quantize!r}; expected one of {', '.join(_EIGHT_BIT_TYPES)}")
+        if self.quantize not in (None, *EIGHT_BIT_TYPES):
+            raise ArgumentError(f"quantize is {self.quantize!r}; expected one of {', '.join(EIGHT_BIT_TYPES)}")
         if self.quantization.bits and self.quantize:
             raise ArgumentError("it has both quantize and bits; expected at most one of them")
         if self.group_size is not None and self.bits is None:
@@ -75,7 +77,7 @@ class Form:
         if self.quantize:
             scale = (Type.float32,), (out_features, 1)
             return {WEIGHT: ((Type[self.quantize],), values), BITMASK: bitmask, SCALE: scale}
-        return {WEIGHT: (_FLOAT_TYPES, values), BITMASK: bitmask}
+        return {WEIGHT: (FLOAT_TYPES, values), BITMASK: bitmask}
 
     def check(self, layer: str, tensors: Mapping[str, Array]) -> int:
         """Checks a layer's tensors by their `dtype` and `shape` alone, and gives its number of outputs."""

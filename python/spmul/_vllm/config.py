@@ -53,7 +53,7 @@ class SpmulConfig(QuantizationConfig):
             return
         stored = sparsity.get("format")
         has_zeros = stored == "dense" and sparsity.get("sparsity_structure") == "2:4" and sparsity.get("targets")
-        if has_zeros or stored in ("sparse-24-bitmask", "spmul-24-levels"):
+        if has_zeros or stored in model_folder.VERSION_1_FORMATS:
             raise FormatError(
                 f"this 2:4 model is stored in the format '{stored}', which vLLM does not read. Rewrite it once, with "
                 "no change to a value, by `spmul convert MODEL --out DIR --format packed`, and serve DIR"

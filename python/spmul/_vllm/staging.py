@@ -9,18 +9,17 @@ from torch import Tensor, nn
 
 from spmul._core.arrays import Type
 from spmul._core.errors import FormatError
-from spmul._io.model_folder import BITMASK, WEIGHT, Form
+from spmul._io.model_folder import BITMASK, FLOAT_TYPES, WEIGHT, Form
 from spmul._structured.formats.base import check_part
 from spmul._vllm.shard import Span, Window
 
 ShardId = str | int | tuple[int, ...] | None
-_FLOAT_TYPES = (Type.float16, Type.bfloat16, Type.float32)
 
 
 def layout_of(form: Form | None, inputs: int) -> dict[str, tuple[tuple[Type, ...], int]]:
     """The types that each of a layer's tensors may have in a file, and its columns."""
     if form is None:
-        return {WEIGHT: (_FLOAT_TYPES, inputs)}
+        return {WEIGHT: (FLOAT_TYPES, inputs)}
     return {name: (types, columns) for name, (types, (_, columns)) in form.parts(0).items()}
 
 

@@ -14,15 +14,15 @@ from spmul._bench.suite import OURS, SUITES, Case, Options
 from spmul._core.arrays import type_of
 from spmul._core.errors import choose
 from spmul._core.extras import require
+from spmul._io.atomic import check_destination
+from spmul._io.plots import check_plot
 from spmul.cli._options import (
     OUT_FLAGS,
     DeviceChoice,
     DeviceOption,
-    check_plot,
     choose_device,
     describe_device,
     parse_layers,
-    require_writable,
 )
 from spmul.cli._terminal import note, progress, results, table
 
@@ -79,7 +79,7 @@ def bench(
     """Check spmul's results, then race it against dense PyTorch and cuSPARSELt."""
     chosen = {name: choose("the suite", name, SUITES) for name in suites or ()}
     layers, types = parse_layers(layer), [type_of(name, "--dtype") for name in dtype or ()]
-    require_writable(out)
+    check_destination(out)
     check_plot(plot)
     require("torch", "spmul bench").manual_seed(0)
 

@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from spmul._core.extras import require
-from spmul.cli import _evaluation
+from spmul._io.plots import check_plot
+from spmul.cli._eval_plot import plot_errors
+from spmul.cli._eval_tables import show
 from spmul.cli._model_options import TEXT_HELP, Column, Context, Images, Model, reporting
-from spmul.cli._options import DeviceChoice, DeviceOption, check_plot, choose_device
+from spmul.cli._options import DeviceChoice, DeviceOption, choose_device
 from spmul.cli._terminal import messages, note
 
 
@@ -49,10 +51,10 @@ def evaluate(
     if as_json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
     else:
-        _evaluation.show(found)
+        show(found)
     if text is None and found.model.decode_speed is not None:
         note("Give --text for the perplexity.")
     if found.original is None:
         note("Give --original to compare with the dense model.")
     if plot is not None:
-        _evaluation.plot(found, plot)
+        plot_errors(found.layer_errors, plot)

@@ -11,9 +11,10 @@ from spmul._core.arrays import Type, library_named, move, type_of
 from spmul._core.errors import ArgumentError
 from spmul._general.matrix import SparseMatrix, as_sparse
 from spmul._general.promotion import promote, widened
+from spmul._io.atomic import check_destination
 from spmul._io.matrices import check_name, read_matrix, write_matrix
 from spmul._matmul import matmul
-from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device, require_writable
+from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device
 from spmul.cli._terminal import results
 
 
@@ -69,7 +70,7 @@ def multiply(
     device: DeviceOption = DeviceChoice.cpu,
 ) -> None:
     """Multiply two matrix files. The product is sparse if both are."""
-    require_writable(out)
+    check_destination(out)
     check_name(out)
     asked = None if dtype is None else type_of(dtype, "--dtype")
     is_on_gpu = choose_device(device) == "cuda"

@@ -3,16 +3,13 @@
 import enum
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from spmul._core.arrays import destination, library_named
-from spmul._core.errors import ArgumentError, Error, choose
-from spmul._core.extras import require
+from spmul._core.errors import ArgumentError, Error
 from spmul._core.machine import build_info, gpu_info
-from spmul._io.atomic import check_writable
 from spmul.cli._terminal import note
 
 
@@ -53,19 +50,3 @@ def parse_layers(texts: Sequence[str] | None) -> list[tuple[int, int]]:
             raise ArgumentError(f"the layer is {text!r}; expected OUTxIN, such as 4096x14336")
         layers.append((int(match[1]), int(match[2])))
     return layers
-
-
-def require_writable(path: Path | None) -> None:
-    """Fails before the long work, not after it."""
-    if path is None:
-        return
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise ArgumentError(f"cannot write {path}; expected a file's name in a folder that exists")
-    check_writable(path)
-
-
-def check_plot(path: Path | None) -> None:
-    if path is not None:
-        require_writable(path)
-        choose("the plot's ending", path.suffix.lower(), dict.fromkeys((".png", ".svg", ".pdf")))
-        require("matplotlib", "--plot")

@@ -11,7 +11,7 @@ import typer
 
 import spmul
 from spmul._core.arrays import Array, Type, type_of
-from spmul._io.atomic import replacing
+from spmul._io.atomic import check_destination, replacing
 from spmul.cli._options import (
     OUT_FLAGS,
     DeviceChoice,
@@ -19,7 +19,6 @@ from spmul.cli._options import (
     choose_device,
     describe_device,
     parse_layers,
-    require_writable,
 )
 from spmul.cli._terminal import note, progress, results, table
 
@@ -58,7 +57,7 @@ def tune(
 ) -> None:
     """Time the likely kernel configurations for some layers, and save the fastest as plans."""
     shapes, element = parse_layers(layers), type_of(dtype, "--dtype")
-    require_writable(out)
+    check_destination(out)
     where = choose_device(device)
     if where == "cpu":
         note("The CPU has one plan for each product, so there is nothing to time.")

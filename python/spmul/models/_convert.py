@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
 import spmul
-from spmul._core.errors import ArgumentError, choose
+from spmul._core.errors import ArgumentError
 from spmul._io import model_folder
 from spmul._io.model_folder import Form
 from spmul._io.paths import accessing
@@ -24,7 +24,7 @@ from spmul._io.safetensors_file import Entry, Header, read_headers
 from spmul.models import _source
 from spmul.models._companions import weight_files
 from spmul.models._folder import check_output, drafting, whole_folder
-from spmul.models._options import FLOAT_TYPES
+from spmul.models._options import FLOAT_TYPES, is_packed_format
 from spmul.models._plugin.checkpoint import Checkpoint, read_tensor
 from spmul.models._plugin.experts import tripwires
 from spmul.models._plugin.placement import Place, find_places
@@ -45,7 +45,7 @@ def convert(model: _source.Source, out: _source.Source, *, format: str = "packed
         format: "packed" is what `save_pretrained` writes. "dense" is an ordinary checkpoint with zeros, for any other
             tool. It has quantized weights multiplied out in the model's type, as `SparseLinear.to_dense` gives them.
     """
-    is_packed, out = choose("format", format, {"packed": True, "dense": False}), Path(out).expanduser()
+    is_packed, out = is_packed_format(format), Path(out).expanduser()
     check_output(out)
     source = whole_folder(model)
     config = _source.read_config(source)

@@ -33,3 +33,7 @@ def type_named(dtype: DType, choices: dict[str, torch.dtype] = FLOAT_TYPES) -> t
 def check_count(name: str, value: int | None, *, least: int) -> None:
     if value is not None and (not isinstance(value, numbers.Integral) or value < least):
         raise ArgumentError(f"{name} is {value!r}; expected a whole number, at least {least}")
+
+
+def is_packed_format(format: str) -> bool:
+    return choose("format", format, {"packed": True, "dense": False})

@@ -22,6 +22,12 @@ def shallow_copy(model: Any) -> Any:
     return copy.deepcopy(model, shared).eval()
 
 
+def gpu_memory(device: torch.device) -> float:
+    """What this process may use. Not what is free, which changes from run to run, and would change results with it."""
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return total * torch.cuda.get_per_process_memory_fraction(device)
+
+
 def fits(model: Any, device: torch.device) -> bool:
     """Whether the whole model can run on the GPU `device`."""
     if device.type != "cuda":

@@ -27,9 +27,9 @@ def write_weights(model: Any, folder: Path) -> None:
             settings.to_json_file(path, keys_to_pop=["compile_config"])
 
 
-def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+def write_file(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     with _writing(path.parent):
-        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
+        safetensors.torch.save_file(tensors, path, {"format": "pt"} | (metadata or {}))
 
 
 @contextlib.contextmanager

@@ -13,13 +13,12 @@ import transformers
 
 from spmul._core.errors import ArgumentError, Error, FormatError
 from spmul._io.hub import find_checkpoint
-from spmul._io.model_folder import METHOD
+from spmul._io.model_folder import METHOD, VERSION_1_FORMATS
 
 Source = str | os.PathLike[str]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*", "NOTICE*"]
-PACKED_FORMATS = ("sparse-24-bitmask", "spmul-24-levels")
-_READABLE_FORMATS = (None, "dense", "int-quantized", "float-quantized", "naive-quantized", *PACKED_FORMATS)
+_READABLE_FORMATS = (None, "dense", "int-quantized", "float-quantized", "naive-quantized", *VERSION_1_FORMATS)
 
 
 def folder_of(model: Source, revision: str | None = None) -> Path:

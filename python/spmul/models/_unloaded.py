@@ -9,13 +9,15 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import rename_source_key
+from transformers.modeling_utils import load_state_dict
 
 from spmul._io.expert_names import LAYER
 from spmul.models._companions import weight_files
+from spmul.models._plugin.placement import renamings_and_converters
+from spmul.models._save import write_file
 from spmul.torch._model_layers import Layers
 
 # A packed or quantized weight is stored as several tensors, and the new weight replaces them all.
@@ -34,10 +36,7 @@ def add_unloaded_tensors(model: Any, source: Path, folder: Path) -> None:
         return
     draft = folder / "draft"
     with safetensors.safe_open(files[-1], "pt") as file:
-        try:
-            safetensors.torch.save_file(_mapped(files[-1]) | unloaded, draft, file.metadata())
-        except safetensors.SafetensorError as error:
-            raise OSError(f"cannot write the model to {folder}: {error}") from None
+        write_file(_mapped(files[-1]) | unloaded, draft, file.metadata())
     draft.replace(files[-1])
     if (path := folder / "model.safetensors.index.json").is_file():
         index = json.loads(path.read_bytes())
@@ -49,16 +48,12 @@ def add_unloaded_tensors(model: Any, source: Path, folder: Path) -> None:
 def _mapped(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".safetensors":
         return safetensors.torch.load_file(path)
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"  # PyTorch cannot map its oldest format.
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
-    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    return {name: tensor for name, tensor in load_state_dict(str(path)).items() if isinstance(tensor, Tensor)}
 
 
 def _unloaded(model: Any, names: list[str]) -> list[str]:
     """Renames as transformers does when it loads. Its own report will not do, since it hides what a model ignores."""
-    rules = get_model_conversion_mapping(model)
-    renamings, converters = ([r for r in rules if isinstance(r, kind)] for kind in (WeightRenaming, WeightConverter))
+    renamings, converters = renamings_and_converters(get_model_conversion_mapping(model))
     layers = {alias for aliases in Layers(model).aliases.values() for alias in aliases}
     loaded = dict.fromkeys([*model.state_dict(), *layers, *(f"{layer}.weight" for layer in layers)], True)
 

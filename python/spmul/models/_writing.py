@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import time
 from collections.abc import Callable
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from spmul.models import _prompts
+from spmul.models._cached_forward import CachedForward
+from spmul.models._placement import gpu_memory
 
-# Families of models have different names for it.
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
 # cuDNN's attention builds a kernel for each new length, and every step has a new length.
 ANY_LENGTH_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A step costs the host the same for any batch, so a GPU takes all that fits. A CPU gains little past 64 rows.
@@ -78,12 +76,6 @@ def write(
     return torch.cat(batches)
 
 
-def gpu_memory(device: torch.device) -> float:
-    """What this process may use. Not what is free, which changes from run to run, and would change results with it."""
-    total: int = torch.cuda.get_device_properties(device).total_memory
-    return total * torch.cuda.get_per_process_memory_fraction(device)
-
-
 def _rows_that_fit(model: Any, length: int) -> int:
     config, device = model.config.get_text_config(), model.device
     heads = getattr(config, "num_attention_heads", None) or 1
@@ -107,7 +99,7 @@ def _fill(
 ) -> Tensor:
     """Fills the prompts' gaps, all rows in step. Nothing here waits for the GPU."""
     prompts, draws = prompts.to(model.device), draws.to(model.device)
-    length, forward = len(draws), _CachedForward(model, len(draws))
+    length, forward = len(draws), CachedForward(model, len(draws))
     text = prompts[:, :length].clone()
     place = torch.ones_like(text[:, :1])  # Where each row is in its prompt.
     written = torch.zeros_like(place)  # How much of its present gap it has filled.
@@ -125,53 +117,3 @@ def _fill(
             if time.monotonic() > deadline:
                 return text[:, : position + 1].cpu()
     return text.cpu()
-
-
-class _CachedForward:
-    """Gives the logits of the token after a text that has grown by one token since the last call."""
-
-    def __init__(self, model: Any, length: int) -> None:
-        arguments = inspect.signature(model.forward).parameters
-        self._model, self._length = model, length
-        self._name = next((name for name in _CACHE_NAMES if name in arguments), None)
-        self._cache: Any = None
-
-    def __call__(self, text: Tensor) -> Tensor:
-        if self._name is None:
-            output = self._model(text)
-        else:
-            output = self._model(text[:, -1:], use_cache=True, **{self._name: self._cache})
-            if self._cache is None:  # The model has made the kind of cache that its family needs.
-                _preallocate(getattr(output[self._name], "layers", []), self._length)
-            self._cache = output[self._name]
-        logits: Tensor = output.logits[:, -1]
-        return logits
-
-
-def _preallocate(layers: list[Any], length: int) -> None:
-    for index, layer in enumerate(layers):
-        never_slides = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window > length
-        if (type(layer) is DynamicLayer or never_slides) and layer.is_initialized:
-            layers[index] = _PreallocatedLayer(layer.keys, layer.values, length)
-
-
-class _PreallocatedLayer(DynamicLayer):
-    """Keys and values that grow in place.
-
-    transformers' dynamic layer copies itself at each step. Its static one needs a mask, which rules out flash
-    attention and makes it copy the heads that several queries share.
-    """
-
-    def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
-        super().__init__()
-        self.lazy_initialization(keys, values)
-        self._stores = [part.new_empty(*part.shape[:2], length, part.shape[3]) for part in (keys, values)]
-        self.update(keys, values)
-
-    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + keys.shape[2]
-        for store, part in zip(self._stores, (keys, values), strict=True):
-            store[:, :, start:end] = part
-        self.keys, self.values = (store[:, :, :end] for store in self._stores)
-        return self.keys, self.values

@@ -10,7 +10,6 @@ from spmul.torch import _state
 from spmul.torch._layer import SparseLinear
 from spmul.torch._options import Options
 from spmul.torch._stacked_layer import class_for
-from spmul.torch._state_parts import parts_of
 from spmul.torch._storage import storage_for
 
 
@@ -44,9 +43,3 @@ def fill(layer: SparseLinear, tensors: Mapping[str, Tensor], name: str = "") -> 
 def form_of(layer: SparseLinear) -> Form:
     quantize = None if layer.quantized is None else str(layer.quantized).removeprefix("torch.")
     return Form(layer.in_features, quantize, layer.bits, layer.group_size)
-
-
-def tensors_of(layer: SparseLinear) -> dict[str, Tensor]:
-    parts = parts_of(layer)
-    tensors = {name: parts[part] for part, name in layer._storage.options.format.FOLDER_NAMES.items()}
-    return tensors if layer.weight_scale is None else {**tensors, "weight_scale": layer.weight_scale}

@@ -21,11 +21,10 @@ from spmul._structured.epilogue import result_width
 from spmul._structured.operators import expand
 from spmul._structured.settings import settings
 from spmul.torch._input_gradient import ask_about_transpose, sparse_input_gradient
+from spmul.torch._packing import TWO_OF_FOUR
 from spmul.torch._tracing import needs_operator
 
 __all__ = ["FusedLinear", "expand", "fused_linear", "linear", "multiply", "quantize_rows"]
-
-_TWO_OF_FOUR = 0
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -52,7 +51,7 @@ def multiply(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`spmul.linear`. With a `scale` the weight has 8 bits, and an `x` with no `input_scale` is converted to them."""
-    weight = _native.Weight(packed, TYPES[dtype], (rows, cols), _TWO_OF_FOUR, bits, group_size, False)
+    weight = _native.Weight(packed, TYPES[dtype], (rows, cols), TWO_OF_FOUR, bits, group_size, False)
     if scale is not None and input_scale is None:
         options = settings(activation, x.dtype, None, False, None, gated)
         y: Tensor = _native.quantized_linear(x, weight, options, bias, scale, residual)

@@ -12,12 +12,12 @@ from spmul._core.arrays.torch_library import TYPES
 from spmul._core.operators import define
 from spmul.torch import _transposable
 
-_TWO_OF_FOUR = 0
+TWO_OF_FOUR = 0
 
 
 @functools.lru_cache(maxsize=1024)
 def _packed_bytes(dtype: torch.dtype, *shape: int) -> int:
-    return _native.packed_bytes(TYPES[dtype], shape, _TWO_OF_FOUR, 0, 0)
+    return _native.packed_bytes(TYPES[dtype], shape, TWO_OF_FOUR, 0, 0)
 
 
 def empty_packed(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -25,7 +25,7 @@ def empty_packed(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Te
 
 
 def as_weight(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> _native.Weight:
-    return _native.Weight(packed, TYPES[dtype], shape, _TWO_OF_FOUR, 0, 0, False)
+    return _native.Weight(packed, TYPES[dtype], shape, TWO_OF_FOUR, 0, 0, False)
 
 
 class Pack(NamedTuple):

@@ -43,7 +43,7 @@ def mamba():
 def test_the_cache_gives_the_logits_of_a_whole_pass(make, device):
     model = make().to(device)
     text = torch.randint(256, (3, 12), generator=torch.Generator().manual_seed(0)).to(device)
-    forward = _writing._CachedForward(model, 12)
+    forward = _writing.CachedForward(model, 12)
     steps = torch.stack([forward(text[:, :end]) for end in range(1, 13)], dim=1)
     torch.testing.assert_close(steps, model(text).logits, atol=2e-3, rtol=2e-3)
 

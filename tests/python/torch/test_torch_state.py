@@ -16,7 +16,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import spmul
 from spmul._io.model_folder import Form
 from spmul.torch import SparseLinear, _folder, load_model, save_model, sparsify
-from torch_support import assert_same, pruned_linear, pruned_mlp, whole_numbers
+from torch_support import assert_same, folder_tensors, pruned_linear, pruned_mlp, whole_numbers
 
 FROZEN = {"plain": {}, "int8": {"quantize": torch.int8}, "fp8": {"quantize": torch.float8_e4m3fn}}
 FROZEN["4-bit"] = {"bits": 4, "group_size": 32}
@@ -306,10 +306,10 @@ def test_sparsify_keeps_what_is_frozen_frozen():
 @each_kind
 def test_a_layer_goes_to_a_folder_and_back(device, kind):
     source = layer_of(kind, 1, device)
-    form, tensors = _folder.form_of(source), _folder.tensors_of(source)
+    form, tensors = _folder.form_of(source), folder_tensors(source)
     assert Form.check(form, "p", {f"p.{name}": each for name, each in tensors.items()}) == 6
     filled = _folder.empty_layer(form, 6, dtype=torch.float32, trainable=source.trainable)
-    assert {k: v.shape for k, v in _folder.tensors_of(filled).items()} == {k: v.shape for k, v in tensors.items()}
+    assert {k: v.shape for k, v in folder_tensors(filled).items()} == {k: v.shape for k, v in tensors.items()}
     _folder.fill(filled, tensors)
     assert_same(filled.to_dense(), source.to_dense())
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spmul._core.arrays import type_of
 from spmul._core.errors import FormatError
+from spmul._io.checkpoint import read_array
 from spmul._io.safetensors_file import Entry, parse_object, read_headers
 
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -49,7 +49,7 @@ def _is_linear(entry: Entry) -> bool:
 
 
 def _read(entry: Entry, is_transposed: bool) -> NDArray[Any]:
-    stored = entry.read().view(type_of(entry.dtype).numpy).reshape(entry.shape)
+    stored: NDArray[Any] = read_array(entry)
     return stored.T if is_transposed else stored
 
 

@@ -10,15 +10,14 @@ import spmul
 from spmul._core.arrays import Type, library_named, move
 from spmul._core.errors import ArgumentError, DTypeError, FormatError
 from spmul._io.checkpoint import SparseEntry, directory_of, read_array
-from spmul._io.model_folder import BITMASK, MIN_INPUTS, SCALE, WEIGHT, Form
+from spmul._io.model_folder import BITMASK, EIGHT_BIT_TYPES, MIN_INPUTS, SCALE, WEIGHT, Form
 from spmul._io.safetensors_file import Entry, Header
 from spmul._structured.formats import two_four
+from spmul.models._options import FLOAT_TYPES
 from spmul.torch import SparseLinear
 from spmul.torch._folder import empty_layer, fill
 
 CPU = torch.device("cpu")
-_FLOAT_TYPES = ("float16", "bfloat16", "float32")
-_EIGHT_BIT_TYPES = ("int8", "float8_e4m3fn", "float8_e5m2")
 
 
 def read_tensor(entry: Entry) -> Tensor:
@@ -43,7 +42,7 @@ class Checkpoint:
     def is_coded(self, name: str) -> bool:
         """Whether transformers would miss or misread this weight."""
         entry = self.entries[name]
-        return isinstance(entry, SparseEntry) or (entry.dtype in _EIGHT_BIT_TYPES and len(entry.shape) == 2)
+        return isinstance(entry, SparseEntry) or (entry.dtype in EIGHT_BIT_TYPES and len(entry.shape) == 2)
 
     def shape(self, name: str, transposed: bool) -> tuple[int, ...]:
         """[out, in] for a matrix."""
@@ -59,11 +58,11 @@ class Checkpoint:
         kept = self._kept(name)
         if kept is not None and kept.format.bits:
             return Form(shape[1], bits=kept.format.bits, group_size=kept.format.group_size or None)
-        if entry.dtype not in (*_FLOAT_TYPES, *_EIGHT_BIT_TYPES):
+        if entry.dtype not in (*FLOAT_TYPES, *EIGHT_BIT_TYPES):
             return None
         if kept is None and not (self.is_searched and spmul.is_pruned(self._values(name, transposed))):
             return None
-        return Form(shape[1], quantize=entry.dtype if entry.dtype in _EIGHT_BIT_TYPES else None)
+        return Form(shape[1], quantize=entry.dtype if entry.dtype in EIGHT_BIT_TYPES else None)
 
     def parts(self, name: str, transposed: bool, device: torch.device = CPU) -> dict[str, Tensor]:
         """The tensors that version 2 has for a weight with a `form`."""
@@ -73,7 +72,7 @@ class Checkpoint:
         else:
             parts = {kept.format.FOLDER_NAMES[part]: read_tensor(entry) for part, entry in kept.parts.items()}
         # A scale beside a wider weight is left over from calibration, and has not been applied.
-        if self.entries[name].dtype in _EIGHT_BIT_TYPES:
+        if self.entries[name].dtype in EIGHT_BIT_TYPES:
             parts[SCALE] = self._scale(name, len(parts[WEIGHT]))
         return {part: tensor.to(device) for part, tensor in parts.items()}
 

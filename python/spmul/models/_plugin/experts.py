@@ -1,6 +1,5 @@
 """Between a model's stacks of experts and a folder's layers, of which each expert has two or three."""
 
-import copy
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.core_model_loading import rename_source_key
 
 from spmul._io import expert_names
 from spmul._io.expert_names import MIXTRAL, SPELLINGS, USUAL, Spelling
 from spmul._io.model_folder import Form
+from spmul.models._plugin.placement import renamings_and_converters
 from spmul.torch import StackedLinear
 from spmul.torch._model_layers import Layers
 from spmul.torch._sources import is_transposed
@@ -69,7 +69,7 @@ class Stack:
 
 
 def stacks_of(model: Any) -> dict[str, Stack]:
-    converters = [copy.deepcopy(c) for c in get_model_conversion_mapping(model) if isinstance(c, WeightConverter)]
+    _, converters = renamings_and_converters(get_model_conversion_mapping(model))
     layers, stacks = Layers(model), {}
     for name, aliases in layers.aliases.items():
         layer = layers[name]

@@ -18,10 +18,15 @@ class Place(NamedTuple):
     transposed: bool
 
 
+def renamings_and_converters(conversions: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Copies, since some of them remember the names that they have seen."""
+    rules = copy.deepcopy(conversions)
+    return [r for r in rules if isinstance(r, WeightRenaming)], [r for r in rules if isinstance(r, WeightConverter)]
+
+
 def find_places(model: Any, conversions: Sequence[Any], checkpoint: Checkpoint) -> dict[str, Place]:
     """Renames the weights as transformers does, by its `conversions`. Those that the model lacks are left out."""
-    conversions = copy.deepcopy(conversions)  # Some of them remember the names that they have seen.
-    renamings, converters = ([c for c in conversions if isinstance(c, t)] for t in (WeightRenaming, WeightConverter))
+    renamings, converters = renamings_and_converters(conversions)
     state, layers, weights = model.state_dict(), Layers(model), set(checkpoint.weights)
     tied = {*model.all_tied_weights_keys.keys(), *model.all_tied_weights_keys.values()}
     swappable = {

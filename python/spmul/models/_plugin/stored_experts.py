@@ -1,13 +1,12 @@
 """Finds and reads a model's stacks of experts in a checkpoint."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import rename_source_key
 
 import spmul
 from spmul._core.errors import FormatError
@@ -18,6 +17,7 @@ from spmul._structured.formats import two_four
 from spmul.models._options import FLOAT_TYPES
 from spmul.models._plugin.checkpoint import CPU, Checkpoint, read_tensor
 from spmul.models._plugin.experts import Stack, stacks_of
+from spmul.models._plugin.placement import renamings_and_converters
 from spmul.torch import SparseLinear
 from spmul.torch._folder import empty_layer, fill
 from spmul.torch._model_layers import Layers
@@ -101,8 +101,7 @@ class StoredStack:
 
 def find_stacks(model: Any, conversions: Sequence[Any], checkpoint: Checkpoint) -> list[StoredStack]:
     """Those of a dense model that can be replaced. Names are renamed as transformers does, by its `conversions`."""
-    conversions = copy.deepcopy(conversions)
-    renamings, converters = ([c for c in conversions if isinstance(c, t)] for t in (WeightRenaming, WeightConverter))
+    renamings, converters = renamings_and_converters(conversions)
     layers, state, prefix = Layers(model), model.state_dict(), model.base_model_prefix
     stacks = {name: stack for name, stack in stacks_of(model).items() if name in layers.aliases}
     found = {name: StoredStack(stack, checkpoint) for name, stack in stacks.items()}

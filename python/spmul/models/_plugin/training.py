@@ -1,19 +1,19 @@
 """Keeps `Trainer` from leaving 2:4 layers as they are, when it trains and when it resumes."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import rename_source_key
 from transformers.trainer_callback import DefaultFlowCallback
 
 from spmul._core.errors import ArgumentError
 from spmul._io.expert_names import LAYER
 from spmul._io.model_folder import BITMASK, SCALE, WEIGHT
 from spmul.models._plugin.experts import stacks_of
+from spmul.models._plugin.placement import renamings_and_converters
 from spmul.torch import SparseLinear
 
 
@@ -38,7 +38,7 @@ def _in_own_names(model: Any, state: Mapping[str, Any]) -> Mapping[str, Any]:
     strangers = {name for name in state if name.rpartition(".")[0] not in modules}
     if not strangers or not any(isinstance(module, SparseLinear) for module in modules.values()):
         return state
-    rules = [copy.deepcopy(rule) for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    rules, _ = renamings_and_converters(get_model_conversion_mapping(model))
     names = {name: rename_source_key(name, rules, [])[0] for name in sorted(strangers)}
     names = {old: new for old, new in names.items() if new.rpartition(".")[0] in modules or LAYER.match(new)}
     return _with_stacks(model, {names.get(name, name): value for name, value in state.items()}) if names else state

@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from spmul._core.errors import FormatError
+from spmul._io.model_folder import VERSION_1_FORMATS
 from spmul.models._plugin.quantizer import SpmulConfig
-from spmul.models._source import PACKED_FORMATS, check_compression
+from spmul.models._source import check_compression
 
 _METHOD = "compressed-tensors"
 
@@ -23,7 +24,7 @@ def _take_packed_folders() -> None:
     class Config(AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD]):
         @classmethod
         def from_dict(cls, note: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-            if (note.get("sparsity_config") or {}).get("format") not in PACKED_FORMATS:
+            if (note.get("sparsity_config") or {}).get("format") not in VERSION_1_FORMATS:
                 return cls.__base__.from_dict(note, *args, **kwargs)  # type: ignore[union-attr]
             check_compression(note, "the model")
             return SpmulConfig({})

@@ -19,7 +19,7 @@ from spmul.models._folder import original_name, save_model, whole_folder
 from spmul.models._load import read_model
 from spmul.models._placement import shallow_copy
 from spmul.models._pruning.blocks import parameters_of
-from spmul.models._pruning.resume import file_stamps, fingerprint
+from spmul.models._resuming import file_stamps, fingerprint
 from spmul.models._source import Source, takes_images
 from spmul.torch import SparseLinear
 from spmul.torch._stacks import layer_named

@@ -14,13 +14,23 @@ from spmul._core.errors import ArgumentError, choose
 from spmul.models import _data
 from spmul.models._corpus import Column, Text
 from spmul.models._folder import check_output
-from spmul.models._options import EIGHT_BIT_TYPES, FLOAT_TYPES, Device, DType, check_count, device_named, type_named
+from spmul.models._options import (
+    EIGHT_BIT_TYPES,
+    FLOAT_TYPES,
+    Device,
+    DType,
+    check_count,
+    device_named,
+    is_packed_format,
+    type_named,
+)
 from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of
 from spmul.models._pruning.calibration import Calibration, default_tokens, read_calibration
 from spmul.models._pruning.layers import block_layers, check_blocks, check_weights, choose_layers
 from spmul.models._pruning.origin import origin_of, take_layers
 from spmul.models._pruning.pipeline import METHODS, Recipe, most_sensitive, prune_blocks
-from spmul.models._pruning.resume import SETTINGS, Journal, fingerprint
+from spmul.models._pruning.resume import SETTINGS, Journal
+from spmul.models._resuming import fingerprint
 from spmul.models._source import Source
 from spmul.torch import sparsify
 
@@ -89,7 +99,7 @@ def prune(
         progress: Called with the number of finished blocks and the number of all blocks.
     """
     choose("method", method, dict.fromkeys(METHODS))
-    is_packed = choose("format", format, {"packed": True, "dense": False})
+    is_packed = is_packed_format(format)
     check_count("tokens", tokens, least=2)
     check_count("context", context, least=2)
     check_count("epochs", epochs, least=0)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from spmul._core.errors import ArgumentError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
 from spmul.models._folder import UNFINISHED, unfinished_folder
 from spmul.models._pruning.blocks import parameters_of
+from spmul.models._resuming import check_same_run
 
 SETTINGS = "spmul-settings.json"
 
@@ -31,11 +30,7 @@ class Journal:
         if out is not None and any((out / UNFINISHED).glob("*.safetensors")):
             path = out / UNFINISHED / SETTINGS
             earlier = parse_object(path.read_bytes(), str(path))
-            if changed := [key for key, value in settings.items() if earlier.get(key) != value]:
-                raise ArgumentError(
-                    f"{out} holds an interrupted run that differs in {' and '.join(changed)}; "
-                    "repeat that run's arguments to resume it, or choose another folder"
-                )
+            check_same_run(out, earlier, settings)
             self.rare_experts = earlier.get("rare experts", {})
 
     def restore(self, block: str, layers: Mapping[str, nn.Module]) -> bool:
@@ -66,18 +61,3 @@ class Journal:
 
 def _parameters(layers: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
     return {name: value for prefix, layer in layers.items() for name, value in parameters_of(layer, prefix).items()}
-
-
-def fingerprint(tensors: Iterable[Tensor]) -> str:
-    """Tells, on resuming, that the calibration data or the weights have changed."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(str(tensor.shape).encode())
-        digest.update(tensor.detach().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def file_stamps(folder: Path) -> list[list[object]]:
-    """The same for weights in files, without reading them."""
-    paths = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths]

@@ -12,13 +12,14 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from spmul._core.errors import ArgumentError, FormatError
+from spmul._core.errors import FormatError
 from spmul._io.atomic import replacing
 from spmul._io.safetensors_file import parse_object
 from spmul.models._folder import UNFINISHED, unfinished_folder
 from spmul.models._recovery.budget import Plan
 from spmul.models._recovery.optimizer import Optimizer
 from spmul.models._recovery.ranks import Ranks
+from spmul.models._resuming import check_same_run
 
 MARKER = "spmul-recovery.json"
 _DISK_BYTES_PER_SECOND = 2e8
@@ -64,11 +65,7 @@ class Checkpoint:
             unfinished_folder(out)
             self.note()
             return self.progress
-        if changed := [key for key, value in self._settings.items() if earlier.get(key) != value]:
-            raise ArgumentError(
-                f"{out} holds an interrupted run that differs in {' and '.join(changed)}; "
-                "repeat that run's arguments to resume it, or choose another folder"
-            )
+        check_same_run(out, earlier, self._settings)
         return Progress(**earlier["progress"])
 
     def note(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from spmul.models._recovery.budget import Budget, Plan
 from spmul.models._recovery.checkpoint import Checkpoint
 from spmul.models._recovery.ranks import Ranks
 from spmul.models._recovery.samples import Documents, Images, Samples, Windows
+from spmul.models._resuming import fingerprint
 from spmul.models._source import Source, is_language_model, read_tokenizer
 from spmul.models._writing import write
 
@@ -55,7 +55,7 @@ def read_samples(given: Given, student: Any, teacher: Any, folder: Path, plan: P
         )
         images = [image for batch in batches for image in batch["pixel_values"]]
         patches = _data.token_count(student, batches) // len(images)
-        return Images(images, patches, held_out, teacher.device), _digest(images)
+        return Images(images, patches, held_out, teacher.device), fingerprint(images)
 
     tokenizer = read_tokenizer(folder)
     context = min(_data.context_length(model, tokenizer, given.context) for model in (student, teacher))
@@ -66,7 +66,7 @@ def read_samples(given: Given, student: Any, teacher: Any, folder: Path, plan: P
         if given.text is not None and len(stream) < 2:
             raise ArgumentError("the text is empty; expected at least two tokens")
         context = given.context or min(context, max(2, plan.step_tokens // 2))
-        return Windows(stream, tokenizer, context, held_out), _digest([stream])
+        return Windows(stream, tokenizer, context, held_out), fingerprint([stream])
 
     corpus = Corpus(  # A repeated document might be both trained on and held out.
         documents=list(dict.fromkeys(text for run in runs for text in run.documents)),
@@ -74,7 +74,7 @@ def read_samples(given: Given, student: Any, teacher: Any, folder: Path, plan: P
     )
     batches = _data.text_batches(student, tokenizer, corpus, tokens=None, context=context)
     documents = [row for batch in batches for row in batch["input_ids"]]
-    return Documents(documents, tokenizer, held_out), _digest(documents)
+    return Documents(documents, tokenizer, held_out), fingerprint(documents)
 
 
 def _runs(text: Text, column: Column, tokenizer: Any, tokens: int) -> Iterator[Corpus]:
@@ -84,13 +84,6 @@ def _runs(text: Text, column: Column, tokenizer: Any, tokens: int) -> Iterator[C
     for texts, kind in ((corpus.documents, "documents"), (corpus.conversations, "conversations")):
         for first in range(0, len(texts), _RUN_OF_DOCUMENTS * max(1, round(size / room))):
             yield Corpus(**{kind: [each[:room] for each in texts[first : first + _RUN_OF_DOCUMENTS]]})
-
-
-def _digest(tensors: list[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.contiguous().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def write_text(

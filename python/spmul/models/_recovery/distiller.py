@@ -13,9 +13,10 @@ from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from spmul.models._outputs import Reader, compare
+from spmul.models._placement import gpu_memory
 from spmul.models._pruning.blocks import Batch, find_blocks
 from spmul.models._recovery.ranks import Ranks
-from spmul.models._writing import ANY_LENGTH_ATTENTION, gpu_memory
+from spmul.models._writing import ANY_LENGTH_ATTENTION
 
 # The backward pass needs about this many values for each input and output of a block's linear layers.
 _SAVED_PER_FEATURE = 1.5

@@ -13,14 +13,13 @@ from pathlib import Path
 
 import torch
 
-from spmul._core.errors import ArgumentError, OutOfMemoryError, choose
+from spmul._core.errors import ArgumentError, OutOfMemoryError
 from spmul._core.extras import require
-from spmul._io.atomic import replacing
+from spmul._io.plots import check_plot
 from spmul.models import _folder
-from spmul.models._companions import weight_files
 from spmul.models._corpus import Column, Text
 from spmul.models._load import read_model
-from spmul.models._options import Device, check_count, device_named
+from spmul.models._options import Device, check_count, device_named, is_packed_format
 from spmul.models._outputs import Reader, pooling_of
 from spmul.models._recovery import curve
 from spmul.models._recovery.budget import Budget, check_budget, check_positive
@@ -33,6 +32,7 @@ from spmul.models._recovery.samples import Windows
 from spmul.models._recovery.student import Student
 from spmul.models._recovery.teacher import check_teacher, find_teacher
 from spmul.models._recovery.training import Training, default_learning_rate
+from spmul.models._resuming import file_stamps
 from spmul.models._source import Source
 
 _log = logging.getLogger(__name__)
@@ -103,8 +103,10 @@ def recover(
     check_count("context", context, least=2)
     check_count("batch", batch, least=1)
     check_positive("learning_rate", learning_rate)
-    is_packed = None if format is None else choose("format", format, {"packed": True, "dense": False})
-    _check_plot(plot, out)
+    is_packed = None if format is None else is_packed_format(format)
+    plot = None if plot is None else Path(plot).expanduser()
+    check_plot(plot, new_folder=out)
+    require("matplotlib.figure", "recover")
     given = Given(text=text, column=column, images=images, context=context)
     with joined(device_named(device)) as ranks, _advice_on_memory(), torch.inference_mode(False):
         ranks.by_first(functools.partial(_folder.check_output, out, MARKER))
@@ -138,8 +140,8 @@ class _Run:
         plan = ranks.by_first(lambda: earlier_plan(out) or self._budget.plan(self._weights, ranks.device, ranks.size))
         self._samples, digest = read_samples(given, student.model, self._teacher, self._source, plan)
         settings = {
-            "model": _fingerprint(self._source),
-            "teacher": _fingerprint(self._teacher_folder),
+            "model": file_stamps(self._source),
+            "teacher": file_stamps(self._teacher_folder),
             "data": digest,
             "budget": [tokens and int(tokens), minutes and float(minutes)],
             "context": given.context and int(given.context),
@@ -176,9 +178,7 @@ class _Run:
             tell=functools.partial(self._tell, "training"),
         ).run()
 
-    def finish(
-        self, out: Path, record: dict[str, object], is_packed: bool | None, plot: Source | None
-    ) -> RecoverReport:
+    def finish(self, out: Path, record: dict[str, object], is_packed: bool | None, plot: Path | None) -> RecoverReport:
         at, is_first = self._checkpoint.progress, self._ranks.rank == 0
         before, after = at.curve[0][1], min(divergence for _, divergence in at.curve)
         tokens = at.trained + (at.written or 0)
@@ -190,9 +190,8 @@ class _Run:
         def write() -> None:
             model = self._student.result(trained, pack=self._student.is_packed if is_packed is None else is_packed)
             _folder.save_model(model, out, self._source, record | {"recovery": {"tokens": tokens, "curve": at.curve}})
-            for path in (out / CURVE_FILE, *([] if plot is None else [Path(plot)])):
-                with replacing(path) as file:
-                    file.write(curve.draw(at.curve, path.suffix[1:].lower()))
+            for path in filter(None, (out / CURVE_FILE, plot)):
+                curve.draw(at.curve, path)
 
         self._ranks.by_first(write)
         return RecoverReport(
@@ -203,20 +202,6 @@ class _Run:
             written=at.written or 0,
             seconds=self._budget.spent,
         )
-
-
-def _check_plot(plot: Source | None, out: Path) -> None:
-    require("matplotlib.figure", "recover")
-    if plot is not None:
-        choose("the plot's ending", Path(plot).suffix.lower(), dict.fromkeys((".png", ".svg", ".pdf")))
-        parent = Path(plot).resolve().parent
-        if Path(plot).is_dir() or not (parent.is_dir() or parent == out.resolve()):
-            raise ArgumentError(f"cannot write {plot}; expected a file's name in a folder that exists")
-
-
-def _fingerprint(folder: Path) -> list[list[object]]:
-    """Enough to tell, on resuming, that the weights have changed."""
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in weight_files(folder)]
 
 
 @contextlib.contextmanager

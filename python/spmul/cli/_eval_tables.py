@@ -1,17 +1,11 @@
-"""How `spmul eval` shows its results."""
+"""The tables that `spmul eval` prints."""
 
 from __future__ import annotations
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from spmul._core.errors import ArgumentError
-from spmul._core.extras import require
-from spmul._io.atomic import replacing
 from spmul.cli._terminal import results, size_text, table
 
 if TYPE_CHECKING:
@@ -65,27 +59,3 @@ def _comparison_table(comparison: Comparison, tokens: int, *, is_language: bool)
         made.add_row("Mean cosine of the embeddings", f"{comparison.cosine:.4f}")
         made.add_row("Same nearest neighbour", f"{comparison.agreement:.1%}")
     return made
-
-
-def _by_role(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
-    """Each block's error for every kind of layer: `h.3.mlp.c_fc` is `mlp.c_fc` in block 3."""
-    roles: dict[str, dict[int, float]] = defaultdict(dict)
-    for name, error in errors.items():
-        match = re.search(r"(?:^|\.)(\d+)\.(.+)", name)
-        roles[match[2] if match else name][int(match[1]) if match else 0] = error
-    return roles
-
-
-def plot(found: Evaluation, path: Path) -> None:
-    if not found.layer_errors:
-        raise ArgumentError("there is nothing to plot; expected a model with 2:4 layers, and its original")
-    figure = require("matplotlib.figure", "--plot").Figure(figsize=(9, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for role, errors in _by_role(found.layer_errors).items():
-        axes.plot(list(errors), [100 * error for error in errors.values()], marker="o", markersize=4, label=role)
-    axes.set(xlabel="Block", ylabel="Error of the layer's output, %", ylim=(0, None))
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right upper", frameon=False)
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
