@@ -22,7 +22,8 @@ _PACKAGES = {
     "torch": "GPU memory, spmul.torch and spmul bench",
     "cupy": "GPU memory without PyTorch",
     "scipy": "general sparse matrices",
-    "transformers": "spmul prune, eval and generate",
+    "transformers": "spmul prune, recover, eval, generate and convert",
+    "vllm": "serving",
     "matplotlib": "spmul bench --plot",
 }
 _TRIALS = [(Type.float16, 1), (Type.float16, 1024), (Type.int8, 16), (Type.float8_e4m3fn, 16), (Type.float32, 16)]

@@ -2,6 +2,7 @@
 
 import enum
 import re
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -24,9 +25,15 @@ OUT_FLAGS = "--out", "-o"
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="Where to run; auto takes a GPU if one can be used.")]
 
 
+def _has_gpu() -> bool:
+    """A build without CUDA sees none. PyTorch may, and is asked if the command has loaded it."""
+    torch = sys.modules.get("torch")
+    return build_info().cuda_devices > 0 or (torch is not None and torch.cuda.is_available())
+
+
 def choose_device(choice: DeviceChoice) -> str:
     """The commands take GPU memory from PyTorch, so a GPU counts only if PyTorch can use it too."""
-    if choice is DeviceChoice.cpu or (choice is DeviceChoice.auto and build_info().cuda_devices == 0):
+    if choice is DeviceChoice.cpu or (choice is DeviceChoice.auto and not _has_gpu()):
         return "cpu"
     try:
         destination(library_named("numpy"), "cuda", "torch")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fileinput
 import glob
 import gzip
-import io
 import itertools
 import json
 import logging
@@ -32,7 +32,6 @@ _log = logging.getLogger(__name__)
 _TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _FILE_SUFFIXES = (".txt", ".raw", ".md", *_TABLES, *_COMPRESSED)
-_GZIP_MAGIC = b"\x1f\x8b"
 # A data set may be endless. This many characters for each token wanted leave room to spread the samples.
 _CHARACTERS_PER_TOKEN = 64
 _WHOLE_DATA_SET_TOKENS = 1 << 18
@@ -156,12 +155,11 @@ def _split(splits: Mapping[str, Any], wanted: str, name: str) -> str:
 
 
 def _decoded(path: Path) -> str:
-    data = path.read_bytes()
     try:
-        data = gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data
-        words = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as file:
+            words: str = file.read()
     except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise FormatError(f"{path} is not UTF-8 text, plain or gzipped: {error}") from None
+        raise FormatError(f"{path} is not UTF-8 text, plain or in a .gz or .bz2 file: {error}") from None
     if "\0" in words:
         raise FormatError(f"{path} is not UTF-8 text: it holds null bytes, as UTF-16 and archives do")
     return words

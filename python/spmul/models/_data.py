@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from transformers.image_utils import load_image
 
 from spmul._core.errors import ArgumentError
 from spmul._core.extras import require
@@ -18,6 +19,8 @@ from spmul.models._prompts import start_tokens
 from spmul.models._pruning.blocks import Batch
 from spmul.models._source import Source, is_language_model, read_image_processor, read_tokenizer, takes_images
 from spmul.models._writing import write
+
+T = TypeVar("T")
 
 _LONGEST_DEFAULT_CONTEXT = 1024
 _BATCH_TOKENS = 1024
@@ -129,8 +132,13 @@ def text_batches(model: Any, tokenizer: Any, corpus: Corpus, *, tokens: int | No
     if not samples:
         raise ArgumentError("the text is empty; expected at least two tokens")
     share = 1 if tokens is None else min(1, tokens / sum(map(len, samples)))
-    count = max(1, round(len(samples) * share))
-    return stacked([samples[index * len(samples) // count] for index in range(count)])
+    return stacked(_spread(samples, max(1, round(len(samples) * share))))
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    """At most `count` of them, evenly from all over."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def stacked(samples: list[Tensor], batch_tokens: int = _BATCH_TOKENS) -> list[Batch]:
@@ -144,12 +152,11 @@ def stacked(samples: list[Tensor], batch_tokens: int = _BATCH_TOKENS) -> list[Ba
 
 def image_batches(model: Any, processor: Any, folder: Source, *, tokens: int) -> list[Batch]:
     """Up to `tokens` patches, in images from all over a folder and those inside it."""
-    count = max(1, tokens // _patches(model))
-    pillow = require("PIL.Image", "reading images")
+    pillow, root = require("PIL.Image", "reading images"), Path(folder).expanduser()
     suffixes = {suffix for suffix, kind in pillow.registered_extensions().items() if kind in pillow.OPEN}
-    paths = sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in suffixes)
+    paths = sorted(path for path in root.rglob("[!.]*") if path.suffix.lower() in suffixes)
     if not paths:
         raise ArgumentError(f"images is {folder}; expected a folder that holds images")
-    paths = paths[:: max(1, len(paths) // count)][:count]
+    paths = _spread(paths, max(1, tokens // _patches(model)))
     groups = (paths[first : first + _IMAGES_PER_BATCH] for first in range(0, len(paths), _IMAGES_PER_BATCH))
-    return [dict(processor([pillow.open(p).convert("RGB") for p in group], return_tensors="pt")) for group in groups]
+    return [dict(processor([load_image(pillow.open(path)) for path in each], return_tensors="pt")) for each in groups]

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +119,7 @@ def save_model(
     tokenizer: Any = None,
     *,
     is_changed: bool = False,
+    add_files: Callable[[Path], object] = lambda draft: None,
 ) -> None:
     """Writes `model`, which was read from `source`, and may since have been changed in memory.
 
@@ -130,4 +131,5 @@ def save_model(
             tokenizer.save_pretrained(draft)
         if source is not None and not is_changed:  # What it lacks may have been removed on purpose.
             add_unloaded_tensors(model, source, draft)
+        add_files(draft)
         (draft / _RECORD).write_text(json.dumps(record, indent=2) + "\n")

@@ -25,7 +25,7 @@ def folder_of(model: Source, revision: str | None = None) -> Path:
     """The folder itself, or the local copy of a hub model, downloaded if need be."""
     if not isinstance(model, str | os.PathLike):
         raise ArgumentError(f"model is a {type(model).__name__}; expected a folder or the name of a hub model")
-    if not isinstance(model, str) and not Path(model).exists():
+    if not isinstance(model, str) and not Path(model).expanduser().exists():
         raise ArgumentError(f"there is no file or folder {model}")
     folder = find_checkpoint(os.fspath(model), [*_SMALL_FILES, "model*.safetensors"], revision=revision)
     if not has_safetensors(folder):

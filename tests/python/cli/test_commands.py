@@ -14,6 +14,7 @@ import spmul
 from spmul._bench import plot, report, timing
 from spmul._bench.demo import layers
 from spmul._bench.suite import Point
+from spmul._core.machine import build_info
 
 QUICK = "--seconds", 0.001, "--layer", "64x128"
 
@@ -48,6 +49,19 @@ def test_demo_runs_a_checkpoints_linear_layers(command, checkpoint, device):
 def test_demo_knows_that_gpt2_stores_its_weights_transposed(command, checkpoint):
     (checkpoint / "config.json").write_text('{"model_type": "gpt2"}')
     assert "32x96" in command("demo", checkpoint)[1]
+
+
+def test_demo_does_not_take_packed_weights_for_dense_ones(command):
+    status, _, err = command("demo", Path(__file__).parents[1] / "data/version-2-folders/conv1d")
+    assert status == 1 and "no dense linear layer" in err
+
+
+def test_a_gpu_that_only_pytorch_can_use_is_not_passed_over_in_silence(command, monkeypatch):
+    if build_info().cuda_devices:
+        pytest.skip("spmul can use this GPU")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    status, _, err = command("tune", "8x8", "--tokens", 1)
+    assert status == 0 and "Running on the CPU, although there is a GPU" in err
 
 
 def test_demo_without_a_network_says_so(command, monkeypatch):

@@ -71,7 +71,7 @@ def test_a_private_model_stays_private(source, tmp_path, command):
         path.chmod(0o700 if path.is_dir() else 0o600)
     COMMANDS[command](source, out := tmp_path / "out")
     assert (out / "README.md").exists()
-    assert not [path for path in (out, *out.rglob("*")) if mode_of(path) & 0o077 and path.name != "recovery.png"]
+    assert not [path for path in (out, *out.rglob("*")) if mode_of(path) & 0o077]
     assert mode_of(out) == 0o700
 
 

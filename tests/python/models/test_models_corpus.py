@@ -1,5 +1,6 @@
-"""Calibration text as people keep it."""
+"""Calibration data as people keep it."""
 
+import bz2
 import codecs
 import csv
 import gzip
@@ -9,10 +10,12 @@ import logging
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 import spmul
 import tiny_models as tiny
 from spmul.models._corpus import Corpus, read_text
+from spmul.models._data import image_batches
 
 PROSE = ["The first text, with a comma.", 'Zweiter Text: „größer“ "quoted".']
 TURNS = [{"role": "user", "content": "Who is there?"}, {"role": "assistant", "content": "It is I."}]
@@ -40,6 +43,7 @@ def table(rows, delimiter=","):
 FILES = {
     "a.txt": "\n".join(PROSE).encode(),
     "windows.txt": codecs.BOM_UTF8 + "\r\n".join(PROSE).encode(),
+    "a.txt.bz2": bz2.compress("\n".join(PROSE).encode()),
     "a.jsonl": lines(ROWS),
     "windows.jsonl": codecs.BOM_UTF8 + lines(ROWS).replace(b"\n", b"\r\n") + b"\r\n",
     "a [1].jsonl": lines(ROWS),
@@ -164,3 +168,17 @@ def test_rows_of_another_kind_further_on_are_refused():
 def test_files_that_could_be_misread(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
     assert read(tmp_path / name) == expected
+
+
+def test_images_are_upright_and_come_from_all_over_their_folder(tmp_path):
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    for shade in range(7):
+        Image.new("L", (3, 2), shade).save(tmp_path / f"{shade}.png", exif=turned)
+    (tmp_path / "._0.png").write_bytes(b"What macOS leaves beside a file")
+
+    def processor(images, **_):
+        return {"seen": [(image.size, image.getpixel((0, 0))[0]) for image in images]}
+
+    batches = image_batches(tiny.make("vit"), processor, tmp_path, tokens=4 * 64)
+    assert batches == [{"seen": [((2, 3), shade) for shade in (0, 1, 3, 5)]}]

@@ -271,3 +271,16 @@ def test_the_command(command, data, tmp_path):
     status, said, notes = command("recover", data / "llama-2-4", "--out", tmp_path / "out", *options)
     assert status == 0 and "####" in said and "went from" in said and "divergence" in notes
     assert "Divergence from the teacher" in (tmp_path / "curve.svg").read_text()
+
+
+def test_a_recovered_model_that_is_read_only_can_be_recovered_again(data, unbroken, tmp_path):
+    for path in shutil.copytree(data / "unbroken", tmp_path / "model").iterdir():
+        path.chmod(0o444)
+    recover(tmp_path / "model", tmp_path / "out", tokens=2000, plot=tmp_path / "out/curve.svg")
+    assert files(tmp_path / "out")["recovery.png"] != files(tmp_path / "model")["recovery.png"]
+
+
+def test_the_teacher_becomes_the_original_of_a_model_that_had_none(data, tmp_path):
+    models.prune(tiny.make("llama"), tmp_path / "a", tokenizer=tiny.tokenizer(), method="magnitude", device="cpu")
+    recover(tmp_path / "a", tmp_path / "b", teacher=data / "llama", tokens=2000)
+    assert json.loads((tmp_path / "b/spmul.json").read_text())["original"] == str(data / "llama")

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmul._core.errors import FormatError
-from spmul._io.checkpoint import read_array
-from spmul._io.safetensors_file import Entry, parse_object, read_headers
+from spmul._io.checkpoint import read_array, read_directory
+from spmul._io.safetensors_file import Entry, parse_object
 
 _FLOATS = ("float16", "bfloat16", "float32")
 _LOOKUP_TABLE = re.compile(r"embed|\b(wte|wpe|shared|lm_head|relative_attention_bias)\b")
@@ -56,12 +56,11 @@ def _read(entry: Entry, is_transposed: bool) -> NDArray[Any]:
 def roles_in(checkpoint: Path) -> list[Role]:
     is_transposed = _is_transposed(checkpoint)
     readers: dict[tuple[str, tuple[int, ...]], list[Callable[[], NDArray[Any]]]] = defaultdict(list)
-    for header in read_headers(checkpoint):
-        for entry in filter(_is_linear, header.entries.values()):
+    for entry in read_directory(checkpoint).values():
+        if isinstance(entry, Entry) and _is_linear(entry):
             name = re.sub(r"^(.*\.)?\d+\.(?=.*\.)|\.weight$", "", entry.name)
-            readers[name, entry.shape[::-1] if is_transposed else entry.shape].append(
-                partial(_read, entry, is_transposed)
-            )
+            shape = entry.shape[::-1] if is_transposed else entry.shape
+            readers[name, shape].append(partial(_read, entry, is_transposed))
     if not readers:
         raise FormatError(f"{checkpoint} holds no dense linear layer in {', '.join(_FLOATS)}")
     return [Role(name, shape, found) for (name, shape), found in readers.items()]

@@ -119,7 +119,8 @@ def recover(
         run.prepare(out, given, tokens, minutes, began)
         run.train(learning_rate, batch)
         record = _folder.read_record(source)
-        record.setdefault("original", _folder.original_name(teacher or teacher_folder, teacher_folder))
+        if record.get("original") is None:
+            record["original"] = _folder.original_name(teacher or teacher_folder, teacher_folder)
         return run.finish(out, record, is_packed, plot)
 
 
@@ -189,9 +190,11 @@ class _Run:
 
         def write() -> None:
             model = self._student.result(trained, pack=self._student.is_packed if is_packed is None else is_packed)
-            _folder.save_model(model, out, self._source, record | {"recovery": {"tokens": tokens, "curve": at.curve}})
-            for path in filter(None, (out / CURVE_FILE, plot)):
-                curve.draw(at.curve, path)
+            notes = record | {"recovery": {"tokens": tokens, "curve": at.curve}}
+            draw = functools.partial(curve.draw, at.curve)
+            _folder.save_model(model, out, self._source, notes, add_files=lambda draft: draw(draft / CURVE_FILE))
+            if plot is not None:
+                draw(plot)
 
         self._ranks.by_first(write)
         return RecoverReport(
