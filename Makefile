@@ -15,23 +15,32 @@ CODE = $(shell find $(wildcard bench compat examples include python/native src t
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # pip leaves bytecode to the first import, which is quicker than compiling all of PyTorch, as long as it is kept.
 unexport PYTHONDONTWRITEBYTECODE
+# `make -j` runs targets side by side. The builds that they start take JOBS, and must not look for its job server.
+unexport MAKEFLAGS
 export SPMUL_BUILD := $(abspath $(BUILD))
 
 # $(call install,python,build folder,defines). The folder is kept, so the C++ tests and the next install reuse it.
 install = $(1) -m pip install --no-build-isolation --no-compile -Cbuild-dir=$(2) \
             $(addprefix -Ccmake.define.,CMAKE_EXPORT_COMPILE_COMMANDS=ON $(3) $(DEFINES))
 
-.PHONY: help demo package test install-check aarch64-check asan tsan surface gpu-check vllm-check julia-check lint format clean
+.PHONY: help demo package library test install-check aarch64-check asan tsan surface gpu-check vllm-check julia-check lint format clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
-$(BIN)/ninja:
+$(BIN)/ninja: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=26.3'
 	$(BIN)/python -m pip install --quiet --group build
+	@touch $@
 
-$(BIN)/ruff: $(BIN)/ninja pyproject.toml
+# The import leaves the bytecode that each of pytest's workers would otherwise compile for itself.
+$(BIN)/pytest: $(BIN)/ninja
+	$(BIN)/python -m pip install --no-build-isolation --no-compile --only-deps '.[test]'
+	$(BIN)/python -c 'import datasets, matplotlib.figure, peft, scipy.io, sentence_transformers, torch._inductor.compile_fx'
+	@touch $@
+
+$(BIN)/ruff: $(BIN)/ninja
 	$(BIN)/python -m pip install --quiet --group lint
 	@touch $@
 
@@ -40,8 +49,11 @@ demo: $(BIN)/ninja ## Prune, compress and multiply a real model's layers
 	$(call install,$(BIN)/python,$(BUILD)) '.$(if $(GPUS),[torch])'
 	$(BIN)/spmul demo
 
-package: $(BIN)/ninja ## Install spmul in .venv, with every extra that the tests use
-	$(call install,$(BIN)/python,$(BUILD),SPMUL_TESTS=ON) '.[test]'
+# With `make -j2`, the packages are installed while the library compiles.
+package: $(BIN)/pytest library ## Install spmul in .venv, with every extra that the tests use
+
+library: $(BIN)/ninja
+	$(call install,$(BIN)/python,$(BUILD),SPMUL_TESTS=ON) --no-deps .
 
 test: package ## Run every test; those that need a missing GPU are reported as skipped
 	$(BIN)/cmake --build $(BUILD)
@@ -119,16 +131,17 @@ vllm-check: ## Test the plug-in in the vLLM that VLLM_RELEASE names; serving ove
 
 julia-check: $(BIN)/ninja ## Test the Julia package on the CPU, with the Julia that JULIA names
 	$(if $(shell command -v $(JULIA)),,$(error julia-check needs Julia 1.10 or later; set JULIA to its path))
-	$(call install,$(BIN)/python,$(BUILD)) --no-deps .
-	SPMUL_LIBRARY=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/spmul/lib/libspmul.so.0 \
+	$(call install,$(BIN)/python,$(BUILD)) .
+	SPMUL_LIBRARY=$$($(BIN)/spmul prefix)/lib/libspmul.so.0 \
 	  $(JULIA) --startup-file=no --project=julia julia/test/runtests.jl
 
+# Beside the tests, the slow checks take only the time that those leave idle.
 lint: package $(BIN)/ruff ## Check format, lint and types
 	@$(BIN)/clang-format --dry-run --Werror $(CODE)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
-	$(BIN)/mypy
-	$(RUN_CLANG_TIDY) -quiet -j $(JOBS) -p $(BUILD) -extra-arg=-idirafter$$($(CXX) -print-file-name=include) \
+	nice -n 19 $(BIN)/mypy
+	nice -n 19 $(RUN_CLANG_TIDY) -quiet -hide-progress -j $(JOBS) -p $(BUILD) -extra-arg=-idirafter$$($(CXX) -print-file-name=include) \
 	  '^$(CURDIR)/(bench|compat|examples|python|src|tests)/.*\.(c|cpp)$$'
 
 format: $(BIN)/ruff ## Format all code

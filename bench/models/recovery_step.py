@@ -61,7 +61,7 @@ def main() -> None:
             device=options.device,
             progress=progress,
         )
-    print(f"{report.tokens:,} tokens trained on, {report.written:,} written")
+    print(f"{report.tokens - report.written:,} tokens trained on, {report.written:,} written")
 
 
 if __name__ == "__main__":

@@ -248,6 +248,6 @@ def test_bad_options_are_named_before_anything_is_written(run, tmp_path, options
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe\x00", gzip.compress(b"words" * 99)[:-9]], ids=["0", "bin", "cut"])
 def test_unusable_text(run, tmp_path, content):
-    (tmp_path / "text").write_bytes(content)
+    (path := tmp_path / ("text.gz" if content.startswith(b"\x1f") else "text")).write_bytes(content)
     with pytest.raises(spmul.Error, match=r"empty|not UTF-8"):
-        run(text=tmp_path / "text")
+        run(text=path)
