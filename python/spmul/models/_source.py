@@ -95,7 +95,8 @@ def check_compression(note: Mapping[str, Any], what: object) -> None:
 
 def model_class(config: Any) -> Any:
     """The class that the checkpoint was saved from, with its head."""
-    spellings = {name.lower(): name for name in dir(transformers)}  # Early checkpoints say "LLaMA".
+    # Early checkpoints say "LLaMA". `dir` of this module takes time in the square of its thousands of names.
+    spellings = {name.lower(): name for name in transformers.__all__}
     for name in config.architectures or ():
         found: Any = getattr(transformers, spellings.get(name.lower(), name), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):

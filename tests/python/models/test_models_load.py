@@ -9,11 +9,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import spmul
 import tiny_models as tiny
 from fuzzing import seeds
-from packed_models import configure, rewrite
+from packed_models import configure, packed, rewrite
 from spmul import models
 from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of
 from spmul.torch import SparseLinear
@@ -175,3 +176,10 @@ def test_random_damage_to_the_config_loads_or_is_refused(tmp_path):
 def test_an_unknown_hub_name():
     with pytest.raises(spmul.Error, match="nobody/nothing"):
         models.load("nobody/nothing")
+
+
+def test_an_early_spelling_of_the_class_is_found_without_listing_the_module(tmp_path, monkeypatch):
+    packed("llama").save_pretrained(tmp_path)
+    configure(tmp_path, architectures=["LLaMAForCausalLM"])
+    monkeypatch.setattr(type(transformers), "__dir__", lambda _: pytest.fail("that takes a large part of a second"))
+    assert type(models.load(tmp_path)) is transformers.LlamaForCausalLM
