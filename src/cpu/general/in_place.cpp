@@ -63,7 +63,10 @@ void multiply_short_rows(const ForeignArrays& a, const View& b, const View& out)
   for_each_range(a.rows, 2, [=, y = static_cast<Sum*>(out.data)](Range rows) {
     for (std::int64_t row = rows.begin, at = major[row]; row < rows.end; ++row) {
       Sum sum{};
-      for (const std::int64_t end = major[row + 1]; at < end; ++at) sum += values[at] * x[minor[at]];
+      for (const std::int64_t end = major[row + 1]; at < end; ++at) {
+        sum += values[at] * x[minor[at]];
+        asm("" : "+r"(at));  // Keeps the loop scalar. A vector one takes longer to start than such a row does.
+      }
       y[row] = sum;
     }
   });
