@@ -103,8 +103,10 @@ TileKernel choose_kernel(const Product& product) {
   // The wide kernel pays for unpacking each value and for its empty lanes, and needs two vectors of tokens to win.
   const bool has_few_tokens = product.tokens() <= wide.token_multiple * 3 / 2;
   const OwnKernels own = visit_format(product.weight, [](const auto& format) { return own_kernels(format); });
-  // Tables expand the weight again for each tile of tokens, but in less than half the time that panels take.
-  if (own.in_amx && product.tokens() <= 2 * own.in_amx->most_tokens && may_use_amx()) return *own.in_amx;
+  // Tables expand the weight again for each tile of tokens, but in less than half the time that panels take. One token
+  // is as fast without expanding.
+  if (own.in_amx && product.tokens() > 1 && product.tokens() <= 2 * own.in_amx->most_tokens && may_use_amx())
+    return *own.in_amx;
   // Narrow kernels pay for each token, and panels for transposing the weight.
   if (own.panels != nullptr && product.tokens() > 8 && may_use_amx()) return own.panels->in_amx;
   if (own.panels != nullptr && product.tokens() > 14 && outruns_floats(type)) return own.panels->in_dots;

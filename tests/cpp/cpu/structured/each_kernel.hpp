@@ -1,5 +1,9 @@
 #pragma once
 
+#include <gtest/gtest.h>
+#include <pthread.h>
+
+#include <functional>
 #include <vector>
 
 #include "cpu/structured/backend.hpp"
@@ -25,6 +29,25 @@ inline std::vector<cpu::TileKernel> kernels_for(const PackedView& weight) {
     if (const cpu::TileKernel* dot = cpu::dot_kernel(weight.type)) all.push_back(*dot);
   }
   return all;
+}
+
+/// Runs `body` on a thread with the stack that the manual asks for.
+inline void on_the_smallest_stack(std::function<void()> body) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "a sanitizer widens every frame";
+#endif
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 256 << 10);
+  pthread_attr_setguardsize(&attributes, 1 << 20);
+  const auto run = [](void* erased) -> void* {
+    (*static_cast<std::function<void()>*>(erased))();
+    return nullptr;
+  };
+  pthread_t thread{};
+  ASSERT_EQ(pthread_create(&thread, &attributes, run, &body), 0);
+  pthread_join(thread, nullptr);
+  pthread_attr_destroy(&attributes);
 }
 
 }  // namespace spmul::test

@@ -54,12 +54,13 @@ FencedLevels draw(Kind kind, Extent shape, const std::function<double()>& next) 
           FencedMatrix(kind.type, {shape.rows, ceil_div(shape.cols, kind.scale_cols)}).fill(next)};
 }
 
-void expect_reference(const Quantized& weight, const View& x, double tolerance = 0) {
-  const FencedMatrix expected(Type::fp32, {x.rows, weight.rows});
-  reference::multiply({weight, x, expected});
+void expect_reference(const Quantized& weight, const View& x, double tolerance = 0, const Epilogue& epilogue = {}) {
+  const Extent shape{x.rows, weight.rows - epilogue.up_rows};
+  const FencedMatrix expected(Type::fp32, shape);
+  reference::multiply({weight, x, expected, epilogue});
   for (const TileKernel& kernel : kernels_for(weight)) {
-    const FencedMatrix out(Type::fp32, {x.rows, weight.rows});
-    cpu::multiply({weight, x, out}, kernel);
+    const FencedMatrix out(Type::fp32, shape);
+    cpu::multiply({weight, x, out, epilogue}, kernel);
     EXPECT_EQ(first_difference(out, expected, tolerance), "")
         << kernel.description << ", " << weight.type << ", " << weight.bits << " bits by " << weight.scale_cols << ", "
         << weight.rows << " x " << weight.cols << ", " << x.rows << " tokens";
@@ -102,20 +103,19 @@ TEST_P(CpuLevels, RoundsEachValueAsTheFormatDoes) {
 TEST_P(CpuLevels, TakesEachTokenCountWithAGate) {
   const Threads threads(3);
   int turn = 0;
-  const FencedLevels weight = draw({Type::bf16, 4, 128}, {2 * 171, 2200}, [&] { return 1 + turn++ % 3; });
-  for (int tokens = 1; tokens <= 18; ++tokens) {
-    const FencedMatrix x = FencedMatrix(Type::bf16, {tokens, weight.cols}).fill_small();
-    const FencedMatrix expected(Type::fp32, {tokens, weight.rows / 2});
-    Product product{weight, x, expected};
-    product.epilogue.up_rows = weight.rows / 2;
-    reference::multiply(product);
-    for (const TileKernel& kernel : kernels_for(weight)) {
-      const FencedMatrix out(Type::fp32, {tokens, weight.rows / 2});
-      product.out = out;
-      cpu::multiply(product, kernel);
-      EXPECT_EQ(first_difference(out, expected), "") << kernel.description << ", " << tokens << " tokens";
-    }
-  }
+  const FencedLevels weight = draw({Type::bf16, 4, 128}, {342, 2200}, [&] { return 1 + turn++ % 3; });
+  for (int tokens = 1; tokens <= 18; ++tokens)
+    expect_reference(weight, FencedMatrix(Type::bf16, {tokens, weight.cols}).fill_small(), 0, {.up_rows = 171});
+}
+
+TEST_P(CpuLevels, FitsTheStackThatTheManualAsksFor) {
+  on_the_smallest_stack([] {
+    const FencedLevels weight = draw({Type::bf16, 4, 128}, {66, 70}, [] { return 1; });
+    const FencedMatrix x = FencedMatrix(Type::bf16, {5, weight.cols}).fill_small();
+    expect_reference(weight, x, 0, {.up_rows = 33});
+    x.at<Bf16>(0, 0, 0) = Bf16(NAN);  // AMX then calls another kernel.
+    expect_reference(weight, x, 0, {.up_rows = 33});
+  });
 }
 
 TEST_P(CpuLevels, LetsAnInfinityMeetOnlyKeptValues) {

@@ -1,7 +1,5 @@
 #include "cpu/structured/backend.hpp"
 
-#include <pthread.h>
-
 #include "core/error.hpp"
 #include "cpu/each_set.hpp"
 #include "cpu/structured/each_kernel.hpp"
@@ -190,10 +188,7 @@ TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
 }
 
 TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  GTEST_SKIP() << "a sanitizer widens every frame";
-#endif
-  const auto multiply = [](void*) -> void* {
+  on_the_smallest_stack([] {
     for (const Type type : {Type::fp32, Type::bf16, Type::int8}) {
       const FencedWeight weight = pack(FencedMatrix(type, {66, 70}).fill_small(), Pattern::two_of_four);
       const FencedMatrix x = FencedMatrix(type, {5, 70}).fill_small(), expected(Type::fp32, {5, 33});
@@ -204,16 +199,7 @@ TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
         EXPECT_EQ(first_difference(out, expected), "") << kernel.description;
       }
     }
-    return nullptr;
-  };
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 256 << 10);
-  pthread_attr_setguardsize(&attributes, 1 << 20);
-  pthread_t thread{};
-  ASSERT_EQ(pthread_create(&thread, &attributes, multiply, nullptr), 0);
-  pthread_join(thread, nullptr);
-  pthread_attr_destroy(&attributes);
+  });
 }
 
 std::string explain(std::int64_t tokens, std::int64_t size) {
