@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define SPMUL_VERSION_MAJOR 0
-#define SPMUL_VERSION_MINOR 1
+#define SPMUL_VERSION_MINOR 2
 #define SPMUL_VERSION_PATCH 0
 
 #define SPMUL_API __attribute__((visibility("default")))

@@ -161,8 +161,9 @@ spmul_status spmul_plan_from_json(const char* json, spmul_plan* plan) {
     const FlatJson object(&required(json, "json"));
     PlanFields fields;
     fields.release = object.field("spmul_release");
-    // Another release may have other settings. Its plan opens all the same, and falls back to the default when used.
-    if (fields.release == spmul_version()) {
+    // An unknown release may have other settings. Its plan opens all the same, and falls back to the default when used.
+    constexpr std::int32_t first_release = 100;
+    if (fields.release >= first_release && fields.release <= spmul_version()) {
       for_each_setting(fields, [&](const char* key, std::int32_t& value) { value = object.field(key); });
     }
     required(plan, "plan") = fields.plan();

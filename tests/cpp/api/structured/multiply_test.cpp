@@ -288,6 +288,14 @@ TEST_P(EachDevice, TuningLeavesTheOutputAloneAndItsPlanSurvivesJson) {
   EXPECT_TRUE(trial.run(Kernel::automatic, plan));
 }
 
+TEST_P(EachDevice, APlanOfTheFirstReleaseOpensWholeAndIsSafeToUse) {
+  const std::string stored =
+      R"({"spmul_release": 100, "card_name_hash": 12345, "multiprocessors": 132, "family": 2, "tile_features": 128, )"
+      R"("tile_tokens": 192, "split": 1, "stages": 3, "cluster_features": 2, "cluster_tokens": 1})";
+  EXPECT_EQ(plan_to_json(plan_from_json(stored)), stored);
+  EXPECT_TRUE(Trial(GetParam(), plain(Type::bf16, 200, 40, 520), 2).run(Kernel::automatic, plan_from_json(stored)));
+}
+
 TEST_P(EachDevice, ADamagedPlanStillGivesTheRightResult) {
   Trial trial(GetParam(), plain(Type::bf16, 200, 40, 520), 2);
   const std::vector<Plan> plans = trial.plans(Kernel::automatic);
