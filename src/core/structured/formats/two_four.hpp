@@ -37,12 +37,6 @@ SPMUL_HOST_DEVICE constexpr int shift_of(bool eight_bit, int row, int group) {
   return eight_bit ? 4 * (group % 8) : 16 * (row / 8 % 2) + 4 * (group % 4);
 }
 
-/// The word that a lane gives to a sparse instruction on the 16 rows from `first_row`.
-SPMUL_HOST_DEVICE constexpr int word_of_lane(bool eight_bit, int first_row, int lane) {
-  const int row = first_row + lane / 4, quad_lane = lane % 4;
-  return eight_bit ? word_of(true, row + 8 * (quad_lane % 2), 8 * (quad_lane / 2)) : word_of(false, row, 4 * quad_lane);
-}
-
 }  // namespace metadata
 
 struct TwoFour : PackedView {

@@ -43,9 +43,10 @@ TEST(Layout, PutsEachLanesMetadataInOneWord) {
     for (int first_row = 0; first_row < metadata::block_rows; first_row += 16) {
       for (int i = 0; i < 32 * 8; ++i) {
         const int lane = i / 8, nibble = i % 8, t = lane % 4;
-        const int row = first_row + lane / 4 + 8 * (eight_bit ? t % 2 : nibble / 4);
-        const int group = eight_bit ? 8 * (t / 2) + nibble : 4 * t + nibble % 4;
-        ASSERT_EQ(metadata::word_of(eight_bit, row, group), metadata::word_of_lane(eight_bit, first_row, lane));
+        const auto row_of = [&](int at) { return first_row + lane / 4 + 8 * (eight_bit ? t % 2 : at / 4); };
+        const auto group_of = [&](int at) { return eight_bit ? 8 * (t / 2) + at : 4 * t + at % 4; };
+        const int row = row_of(nibble), group = group_of(nibble);
+        ASSERT_EQ(metadata::word_of(eight_bit, row, group), metadata::word_of(eight_bit, row_of(0), group_of(0)));
         ASSERT_EQ(metadata::shift_of(eight_bit, row, group), 4 * nibble);
       }
     }
