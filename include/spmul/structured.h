@@ -140,6 +140,7 @@ typedef struct spmul_multiply_options {
   void* workspace;             /* optional; see spmul_workspace_bytes */
   size_t workspace_bytes;
   int32_t gated;
+  int32_t residual_is_factor; /* nonzero multiplies by the residual, as when the gate has a weight of its own */
 } spmul_multiply_options;
 
 static inline spmul_multiply_options spmul_multiply_defaults(void) {
@@ -159,6 +160,7 @@ static inline spmul_multiply_options spmul_multiply_defaults(void) {
                                            NULL,
                                            NULL,
                                            NULL,
+                                           0,
                                            0,
                                            0};
   return defaults;

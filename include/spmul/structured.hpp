@@ -77,7 +77,7 @@ struct MultiplyOptions {
   std::optional<Plan> plan{};
   Stream stream = nullptr;
   std::optional<Dense> residual{}, ends{};
-  bool gated = false;
+  bool gated = false, residual_is_factor = false;
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
 };
@@ -123,7 +123,8 @@ void with_c_options(const MultiplyOptions& o, Function function) {
                                        ends,
                                        o.workspace,
                                        o.workspace_bytes,
-                                       o.gated};
+                                       o.gated,
+                                       o.residual_is_factor};
   check(function(&options));
 }
 

@@ -125,6 +125,7 @@ Product::Product(Side side, Weight& weight, Array input, nb::handle out, const S
   options_.activation = settings.activation;
   options_.fast = settings.fast;
   options_.gated = settings.gated;
+  options_.residual_is_factor = settings.residual_is_factor;
   options_.kernel = settings.kernel;
   options_.stream = x_.stream();
   if (settings.plan) options_.plan = if_suitable(*settings.plan, x_.device);

@@ -13,7 +13,7 @@ struct Settings {
   bool fast = false;
   Kernel kernel = Kernel::automatic;
   std::optional<Plan> plan;
-  bool gated = false;
+  bool gated = false, residual_is_factor = false;
 };
 
 /// Where the weight stands: x @ w.T has it on the right, and w @ b on the left.

@@ -37,13 +37,14 @@ nb::object multiply(nb::handle dense, Weight& weight, const Settings& settings, 
 }
 
 void make_settings(Settings* settings, int activation, float threshold, float upper_bound, float scale, int out_type,
-                   bool fast, int kernel, const char* plan, bool gated) {
+                   bool fast, int kernel, const char* plan, bool gated, bool residual_is_factor) {
   new (settings) Settings{{static_cast<Activation::Kind>(activation), threshold, upper_bound, 1, scale},
                           static_cast<Type>(out_type),
                           fast,
                           static_cast<Kernel>(kernel),
                           *plan == '\0' ? std::nullopt : std::optional(plan_from_json(plan)),
-                          gated};
+                          gated,
+                          residual_is_factor};
 }
 
 }  // namespace

@@ -43,6 +43,7 @@ class Settings:
         kernel: int,
         plan: str,
         gated: bool,
+        residual_is_factor: bool,
         /,
     ) -> None: ...
 

@@ -13,7 +13,9 @@ from spmul._structured.plan import text_of
 _KERNELS = {"auto": 0, "narrow": 1, "wide": 2, "mma": 3}
 
 
-def _make_settings(activation: Any, out_dtype: Any, plan: Any, fast: Any, kernel: Any, gated: Any) -> _native.Settings:
+def _make_settings(
+    activation: Any, out_dtype: Any, plan: Any, fast: Any, kernel: Any, gated: Any, residual_is_factor: bool
+) -> _native.Settings:
     if activation is None:
         parameters = (0, 0.0, math.inf, 1.0)
     else:
@@ -26,6 +28,7 @@ def _make_settings(activation: Any, out_dtype: Any, plan: Any, fast: Any, kernel
         0 if kernel is None else choose("kernel", kernel, _KERNELS),
         text_of(plan),
         bool(gated),
+        residual_is_factor,
     )
 
 
@@ -33,11 +36,17 @@ _remembered_settings = functools.lru_cache(maxsize=4096)(_make_settings)
 
 
 def settings(
-    activation: Any, out_dtype: Any, plan: Any, fast: Any, kernel: Any, gated: Any = False
+    activation: Any,
+    out_dtype: Any,
+    plan: Any,
+    fast: Any,
+    kernel: Any,
+    gated: Any = False,
+    residual_is_factor: bool = False,
 ) -> _native.Settings:
     """Checks the options once for each combination, since a small product takes only microseconds."""
     try:
-        return _remembered_settings(activation, out_dtype, plan, fast, kernel, gated)
+        return _remembered_settings(activation, out_dtype, plan, fast, kernel, gated, residual_is_factor)
     except TypeError:
         pass  # An option may be unhashable, and deserves the error that names it.
-    return _make_settings(activation, out_dtype, plan, fast, kernel, gated)
+    return _make_settings(activation, out_dtype, plan, fast, kernel, gated, residual_is_factor)

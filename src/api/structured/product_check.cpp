@@ -123,6 +123,8 @@ Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const 
           "activation.scale and activation.upper_bound are 0, as if never set; "
           "start from spmul_multiply_defaults() and set activation.kind");
   require(options.beta == 0 || options.c != nullptr, "beta is ", options.beta, ", but there is no c to scale");
+  require(options.residual_is_factor == 0 || options.residual != nullptr,
+          "residual_is_factor is set, but there is no residual");
 
   const Broadcaster broadcast(side, out, product, product.weight.rows);
   const View by_row = broadcast.by_row(options.row_scale, "row_scale");
@@ -137,7 +139,8 @@ Epilogue check_epilogue(Side side, const spmul_multiply_options& options, const 
           .beta_scale = reads_c ? broadcast.anywhere(options.beta_scale, "beta_scale") : View{},
           .activation = {static_cast<Activation::Kind>(a.kind), a.threshold, a.upper_bound, a.slope, a.scale},
           .residual = Broadcaster(side, out, product, product.features()).in_place(options.residual, "residual"),
-          .up_rows = options.gated != 0 ? product.features() : 0};
+          .up_rows = options.gated != 0 ? product.features() : 0,
+          .residual_is_factor = options.residual_is_factor != 0};
 }
 
 Kernel kernel_from_environment() {

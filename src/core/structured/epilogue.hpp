@@ -43,7 +43,8 @@ struct Epilogue {
   View bias, c, beta_scale;
   Activation activation;
   View residual{};
-  std::int64_t up_rows = 0;  ///< Half of a gated weight's rows, or 0.
+  std::int64_t up_rows = 0;         ///< Half of a gated weight's rows, or 0.
+  bool residual_is_factor = false;  ///< The residual then multiplies.
 
   [[nodiscard]] constexpr bool is_gated() const { return up_rows != 0; }
 
@@ -77,7 +78,9 @@ struct Epilogue {
                                              std::int64_t feature) const {
     Real value = activate(activation, z(sum, batch, token, feature));
     if (is_gated()) value *= z(up_sum, batch, token, up_rows + feature);
-    return residual.is_present() ? value + residual.load<Real>(batch, token, feature) : value;
+    if (!residual.is_present()) return value;
+    const Real other = residual.load<Real>(batch, token, feature);
+    return residual_is_factor ? value * other : value + other;
   }
 };
 

@@ -137,7 +137,8 @@ inline void finish_int32(const Product& product, const Patch patch, const Words*
   }
   if (epilogue.residual.is_present()) {
     read(epilogue.residual, patch, others);
-    for (int i = 0; i < patch.runs; ++i) values[i] += others[i];
+    for (int i = 0; i < patch.runs; ++i)
+      values[i] = epilogue.residual_is_factor ? values[i] * others[i] : values[i] + others[i];
   }
   write(product.out, patch, values);
 }

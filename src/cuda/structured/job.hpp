@@ -21,8 +21,14 @@ struct Traits {
   /// activation, each counts as after.
   enum class Adds : std::uint8_t { nothing, before_activation, after_activation };
 
+  /// How it meets a result. A residual may be a factor instead.
+  struct AddendUse {
+    float factor = 1;
+    bool multiplies = false;
+  };
+
   View addend;
-  float addend_factor = 1;
+  AddendUse addend_use;
   Adds adds = Adds::nothing;
   int up_rows = 0;  ///< As in Epilogue.
 
@@ -105,7 +111,7 @@ struct Traits {
     const int before = int{e.c.is_present()} + int{has_element_bias}, after = int{e.residual.is_present()};
     if (before + after == 0) return true;
     addend = after != 0 ? e.residual : (has_element_bias ? e.bias : e.c);
-    addend_factor = e.c.is_present() ? e.beta : 1;
+    addend_use = {e.c.is_present() ? e.beta : 1, e.residual_is_factor};
     adds = after != 0 ? Adds::after_activation : Adds::before_activation;
     return before + after == 1 && is_weight_type(addend.type) && !is_fp8(addend.type) && !e.beta_scale.is_present() &&
            !(e.is_gated() && before != 0);

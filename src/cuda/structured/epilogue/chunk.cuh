@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/structured/epilogue/activation.cuh"
+#include "cuda/structured/job.hpp"
 
 namespace spmul::cuda {
 
@@ -34,31 +35,37 @@ struct Chunk {
     for (int i = 0; i < count; ++i) values[i] *= other.values[i];
   }
 
-  __device__ __forceinline__ void add_pairs(const Pairs& pairs, Type type, float factor) {
+  /// Adds term(i) to each value, or multiplies by it.
+  template <class Term>
+  __device__ __forceinline__ void add(Job::AddendUse use, Term term) {
 #pragma unroll
-    for (int i = 0; i < count; ++i)
-      values[i] += factor * ptx::widen_half(pairs[i / 2] >> i % 2 * 16, type == Type::bf16);
+    for (int i = 0; i < count; ++i) {
+      const float own = term(i);
+      values[i] = use.multiplies ? values[i] * own : values[i] + use.factor * own;
+    }
+  }
+
+  __device__ __forceinline__ void add_pairs(const Pairs& pairs, Type type, Job::AddendUse use) {
+    add(use, [&](int i) { return ptx::widen_half(pairs[i / 2] >> i % 2 * 16, type == Type::bf16); });
   }
 
   /// Adds the elements that load.operator()<Bytes>(elements) gives. All are asked for before the first is waited for.
   /// A type of one byte is int8.
   template <class Load>
-  __device__ __forceinline__ void add_elements(Type type, float factor, Load load) {
+  __device__ __forceinline__ void add_elements(Type type, Job::AddendUse use, Load load) {
     Elements elements;
     if (type == Type::fp32) {
       load.template operator()<4>(elements);
-#pragma unroll
-      for (int i = 0; i < count; ++i) values[i] += factor * __uint_as_float(elements[i]);
+      add(use, [&](int i) { return __uint_as_float(elements[i]); });
     } else if (type == Type::int8) {
       load.template operator()<1>(elements);
-#pragma unroll
-      for (int i = 0; i < count; ++i) values[i] += factor * static_cast<std::int8_t>(elements[i]);
+      add(use, [&](int i) { return static_cast<float>(static_cast<std::int8_t>(elements[i])); });
     } else {
       load.template operator()<2>(elements);
       Pairs pairs;
 #pragma unroll
       for (int i = 0; i < count; i += 2) pairs[i / 2] = __byte_perm(elements[i], elements[i + 1], 0x5410);
-      add_pairs(pairs, type, factor);
+      add_pairs(pairs, type, use);
     }
   }
 

@@ -18,7 +18,7 @@ class ElementAccess {
       : job_(job), first_(corner.moved(Values::lane_feature(), Values::lane_token())) {}
 
   __device__ __forceinline__ void add_addend(Values& chunk) const {
-    chunk.add_elements(job_.addend.type, job_.addend_factor, [&]<int Bytes>(Elements& elements) {
+    chunk.add_elements(job_.addend.type, job_.addend_use, [&]<int Bytes>(Elements& elements) {
       for_each_address<Bytes>(job_.addend,
                               [&](int i, void* from) { elements[i] = ptx::load_if<Bytes>(exists(i), from); });
     });

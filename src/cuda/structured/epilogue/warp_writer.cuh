@@ -91,7 +91,7 @@ class WarpWriter {
       pairs[left] = turn(matrices.x);
       if (right < Values::count / 2) pairs[right] = turn(matrices.y);
     });
-    chunk.add_pairs(pairs, type, job_.addend_factor);
+    chunk.add_pairs(pairs, type, job_.addend_use);
   }
 
  private:

@@ -46,7 +46,7 @@ class ChunkWriter {
       along_tokens() ? ptx::load_matrices(four, row) : ptx::load_transposed_matrices(four, row);
       memcpy(pairs + 4 * half, four, sizeof(four));
     }
-    chunk.add_pairs(pairs, type, launch_.job.addend_factor);
+    chunk.add_pairs(pairs, type, launch_.job.addend_use);
   }
 
   template <bool HasAddend = false>
@@ -64,7 +64,7 @@ class ChunkWriter {
     if (is_direct()) return direct_writer().add_addend(chunk, feature, token);
     wait_for_buffer();
     const Job& job = launch_.job;
-    chunk.add_elements(job.addend.type, job.addend_factor, [&]<int Bytes>(Values::Elements& elements) {
+    chunk.add_elements(job.addend.type, job.addend_use, [&]<int Bytes>(Values::Elements& elements) {
       if constexpr (Bytes != 2) {
         for_each_element<Bytes>(
             [&](ptx::SharedAddress from, int i) { elements[i] = ptx::load_shared_element<Bytes>(from); });

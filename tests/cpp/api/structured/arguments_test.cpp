@@ -47,6 +47,7 @@ TEST(Arguments, ABadProductIsNamedAndWritesNothing) {
       {[](Call& c) { c.options.activation = {SPMUL_RELU}; }, SPMUL_ERROR_ARGUMENT, "spmul_multiply_defaults"},
       {[](Call& c) { c.options.gated = 1; }, SPMUL_ERROR_ARGUMENT, "out is [5, 24]; expected [5, 12]"},
       {[](Call& c) { c.options.gated = 1, c.packed.rows = 23; }, SPMUL_ERROR_ARGUMENT, "an even number of rows"},
+      {[](Call& c) { c.options.residual_is_factor = 1; }, SPMUL_ERROR_ARGUMENT, "there is no residual"},
       {[](Call& c) { c.options.residual = &c.bias; }, SPMUL_ERROR_ARGUMENT, "residual is [24, 40]"},
       {[](Call& c) { c.options.ends = &c.bias; }, SPMUL_ERROR_TYPE, "ends has type fp16"},
       {[](Call& c) { c.options.workspace_bytes = 16; }, SPMUL_ERROR_ARGUMENT, "aligned to 16"},

@@ -66,6 +66,14 @@ TEST_P(Layers, AResidualMayHaveAnyTypeOfResultAndEitherOrder) {
   }
 }
 
+TEST_P(Layers, AResidualMayBeAFactor) {
+  for (Recipe recipe : each_format(136, 104, 144)) {
+    recipe.residual = like_out;
+    recipe.residual_is_factor = true;
+    check(recipe);
+  }
+}
+
 TEST_P(Layers, GroupsMayBeEmptyOrEndAnywhere) {
   const std::initializer_list<std::vector<std::int64_t>> routings{{0, 1, 1, 34, 235, 290}, {0, 300, 300}, {0, 0}, {77}};
   for (const std::vector<std::int64_t>& ends : routings) {

@@ -21,6 +21,7 @@ void draw_epilogue(Random& random, Recipe& r) {
   r.gated = random.one_in(3);
   using enum Recipe::Residual;
   r.residual = random.pick({none, none, none, like_out, is_out, any});
+  r.residual_is_factor = r.residual != none && random.one_in(3);
   r.alpha = random.pick({1.0F, 0.5F, -0.125F});
   r.beta = random.pick({0.0F, 0.0F, 0.0F, 1.0F, -0.5F});
   r.c_is_out = !r.gated && random.one_in(2);
@@ -130,8 +131,8 @@ std::ostream& operator<<(std::ostream& out, const Recipe& r) {
   if (r.bits != 0) out << ", " << r.bits << " bits in groups of " << r.group_size;
   if (r.bias) out << ", bias " << r.bias->rows << " x " << r.bias->cols;
   if (!r.ends.empty()) out << ", " << r.ends.size() << " groups that end at " << r.ends.back();
-  out << (r.gated ? ", gated" : "") << ", residual " << static_cast<int>(r.residual)
-      << (r.has_workspace ? ", workspace" : "");
+  out << (r.gated ? ", gated" : "") << (r.residual_is_factor ? ", factor " : ", residual ")
+      << static_cast<int>(r.residual) << (r.has_workspace ? ", workspace" : "");
   return out << (r.feature_scale ? ", feature scale" : "") << (r.token_scale ? ", token scale" : "");
 }
 
@@ -209,7 +210,8 @@ Epilogue Trial::host_epilogue() const {
           view_of(beta_scale_),
           recipe_.activation,
           recipe_.residual == Recipe::Residual::is_out ? out_.host_view() : view_of(residual_),
-          recipe_.gated ? recipe_.features : 0};
+          recipe_.gated ? recipe_.features : 0,
+          recipe_.residual_is_factor};
 }
 
 /// From the dense weight, so that the packed layout is under test too.
@@ -237,13 +239,16 @@ void Trial::work_out_ranges() {
     if (!r.ends.empty()) batch = std::ranges::upper_bound(r.ends, token) - r.ends.begin();
     if (batch == r.batches()) return ranges_.push_back({0, 0});
     Range y = activated(z_at(batch, token, feature));
-    if (r.gated) {
-      const Range up = z_at(batch, token, r.features + feature);
+    const auto multiply = [&](Range by) {
       const auto [least, most] =
-          std::minmax({y.least * up.least, y.least * up.most, y.most * up.least, y.most * up.most});
+          std::minmax({y.least * by.least, y.least * by.most, y.most * by.least, y.most * by.most});
       y = widened({least, most}, std::max(-least, most));
-    }
-    if (epilogue.residual.is_present()) {
+    };
+    if (r.gated) multiply(z_at(batch, token, r.features + feature));
+    if (r.residual_is_factor) {
+      const auto factor = epilogue.residual.load<double>(batch, token, feature);
+      multiply({factor, factor});
+    } else if (epilogue.residual.is_present()) {
       const auto term = epilogue.residual.load<double>(batch, token, feature);
       y = widened({y.least + term, y.most + term}, std::max(-y.least, y.most) + std::fabs(term));
     }
@@ -295,6 +300,7 @@ MultiplyOptions Trial::options(Kernel kernel, const std::optional<Plan>& plan) c
           .residual = recipe_.residual == Recipe::Residual::is_out ? std::optional(out_.dense()) : dense_of(residual_),
           .ends = dense_of(ends_),
           .gated = recipe_.gated,
+          .residual_is_factor = recipe_.residual_is_factor,
           .workspace = workspace_ ? workspace_->data() : nullptr,
           .workspace_bytes = workspace_ ? workspace_->size() : 0};
 }

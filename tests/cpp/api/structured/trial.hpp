@@ -26,6 +26,7 @@ struct Recipe {
 
   enum class Residual : std::uint8_t { none, like_out, is_out, any };
   Residual residual = Residual::none;
+  bool residual_is_factor = false;
   bool gated = false, has_workspace = false;
   std::vector<std::int64_t> ends{};  ///< A grouped product has one for each of the weight's batches.
 
