@@ -1,8 +1,10 @@
 """`spmul prune`."""
 
 import contextlib
+import re
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +15,8 @@ from spmul.cli._model_options import TEXT_HELP, Column, Context, Images, Model, 
 from spmul.cli._options import OUT_FLAGS, DeviceChoice, DeviceOption, choose_device
 from spmul.cli._terminal import messages, note, progress, results, size_text
 
+_MOST_NAMED = 4
+
 
 @contextlib.contextmanager
 def _resumable() -> Iterator[None]:
@@ -21,6 +25,14 @@ def _resumable() -> Iterator[None]:
     except KeyboardInterrupt:
         note("Interrupted. The same command goes on after the last finished block.")
         raise
+
+
+def _listed(layers: Sequence[str]) -> str:
+    """Many layers are counted by kind, as in `30 of layers.*.mlp.up_proj`."""
+    if len(layers) <= _MOST_NAMED:
+        return ", ".join(layers)
+    kinds = Counter(re.sub(r"\b\d+\b", "*", name) for name in layers)
+    return ", ".join(f"{count} of {kind}" for kind, count in kinds.items())
 
 
 def prune(
@@ -93,5 +105,5 @@ def prune(
             "sample of all tokens too. More --tokens, or more varied --text, would reach more of them."
         )
     if report.kept_dense:
-        lines.append(f"Left dense: {', '.join(report.kept_dense)}")
+        lines.append(f"Left dense: {_listed(report.kept_dense)}")
     results.print("\n".join(lines), markup=False, soft_wrap=True)

@@ -117,6 +117,11 @@ def test_the_commands(command, data, tmp_path):
     assert status == 0 and said == escaped("".join(models.generate(out, "Hello", max_new_tokens=9))) + "\n"
 
 
+def test_many_dense_layers_are_counted_by_kind(command, data, tmp_path):
+    said = command("prune", data / "llama", "--out", tmp_path, "--method", "magnitude", "--skip", "mlp")[1]
+    assert "Left dense: 2 of model.layers.*.mlp.gate_proj, 2 of" in said
+
+
 def test_the_commands_fail_in_one_line(command, data, tmp_path):
     for arguments in (
         ("prune", data / "llama", "--out", data / "llama"),
