@@ -10,6 +10,7 @@ from spmul.torch import _ops
 from spmul.torch._fusion import nodes
 
 PLAIN, RESIDUAL, GATED = (None, False, False), (None, False, True), ("silu", True, False)
+FACTOR = (None, False, "factor")
 
 
 def compiled(function, *operands, **options):
@@ -28,4 +29,7 @@ def compiled(function, *operands, **options):
 
 
 def steps_of(products):
-    return [(call.activation, call.gated, call.residual is not None) for call in products]
+    return [
+        (call.activation, call.gated, "factor" if call.residual_is_factor else call.residual is not None)
+        for call in products
+    ]

@@ -49,18 +49,19 @@ def multiply(
     residual: Tensor | None = None,
     input_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    residual_is_factor: bool = False,
 ) -> Tensor:
     """`spmul.linear`. With a `scale` the weight has 8 bits, and an `x` with no `input_scale` is converted to them."""
     weight = _native.Weight(packed, TYPES[dtype], (rows, cols), TWO_OF_FOUR, bits, group_size, False)
     if scale is not None and input_scale is None:
-        options = settings(activation, x.dtype, None, False, None, gated)
+        options = settings(activation, x.dtype, None, False, None, gated, residual_is_factor)
         y: Tensor = _native.quantized_linear(x, weight, options, bias, scale, residual)
     elif bits and x.dtype != dtype and x.is_floating_point():
-        options = settings(activation, torch.float32, None, False, None, gated)
+        options = settings(activation, torch.float32, None, False, None, gated, residual_is_factor)
         y = _native.linear(x.to(dtype), weight, options, bias, None, None, None, residual)
         y = y.to(x.dtype)
     else:
-        options = settings(activation, out_dtype or dtype, None, False, None, gated)
+        options = settings(activation, out_dtype or dtype, None, False, None, gated, residual_is_factor)
         y = _native.linear(x, weight, options, bias, scale, input_scale, None, residual)
     return y
 
@@ -164,6 +165,7 @@ class FusedLinear(NamedTuple):
     residual: Tensor | None = None
     input_scale: Tensor | None = None
     out_dtype: torch.dtype | None = None
+    residual_is_factor: bool = False
 
     def run(self) -> Tensor:
         return multiply(*self)
@@ -176,7 +178,7 @@ class FusedLinear(NamedTuple):
 fused_linear = define(
     "fused_linear(Tensor x, Tensor packed, SymInt rows, SymInt cols, ScalarType dtype, Tensor? bias=None,"
     " Tensor? scale=None, int bits=0, int group_size=0, str? activation=None, bool gated=False, Tensor? residual=None,"
-    " Tensor? input_scale=None, ScalarType? out_dtype=None) -> Tensor",
+    " Tensor? input_scale=None, ScalarType? out_dtype=None, bool residual_is_factor=False) -> Tensor",
     FusedLinear,
 )
 _dispatch_fused = vars(fused_linear)["_op"]

@@ -11,7 +11,7 @@ from torch._inductor import config
 from torch.nn import functional
 
 import spmul
-from fusing import GATED, PLAIN, RESIDUAL, compiled, steps_of
+from fusing import FACTOR, GATED, PLAIN, RESIDUAL, compiled, steps_of
 from spmul._core import operators
 from spmul.torch import SparseLinear, _ops, sparsify
 from spmul.torch._fusion import tokens
@@ -145,6 +145,27 @@ def test_a_layers_own_options_are_fused_for_any_token_count(kind):
     assert found == [("silu", True, True)]
 
 
+@pytest.mark.parametrize("kind", [{}, {"bits": 4}], ids=["plain", "4-bit"])
+def test_a_gate_with_a_layer_of_its_own_is_fused(device, kind):
+    gate, up, single, narrow = (
+        layer_of(outputs=outputs, device=device, dtype=torch.float16, **options)
+        for outputs, options in [(12, kind), (12, kind), (1, kind), (12, {"quantize": torch.int8})]
+    )
+    cases = [
+        (lambda x: functional.silu(gate(x)) * up(x), [("silu", False, False), FACTOR]),
+        (lambda x: up(x) * functional.gelu(gate(x)), [PLAIN, ("gelu", False, "factor")]),
+        (lambda x: gate(x) * up(x) + x[:, :12].contiguous(), [PLAIN, FACTOR]),
+        (lambda x: (gate(x) * up(x)).relu(), [PLAIN, FACTOR]),
+        (lambda x: (z := gate(x)) * z, [PLAIN]),
+        (lambda x: single(x) * up(x), [PLAIN, PLAIN]),
+        (lambda x: (gate(x) * (z := up(x)), z), [PLAIN, PLAIN]),
+        (lambda x: functional.silu(narrow(x)) * narrow(x), [PLAIN, PLAIN]),
+    ]
+    x = torch.randn(4, 16, device=device).half()
+    found = fused(lambda x: [run(x) for run, _ in cases], x, tolerance=3e-3)
+    assert found == [step for _, steps in cases for step in steps]
+
+
 def test_hooks_dropout_and_the_backward_pass_keep_what_they_read():
     model, x, seen = nn.Sequential(layer_of(), nn.Dropout(1.0), nn.GELU()).eval(), torch.randn(4, 16), []
     assert fused(model, x) == [("gelu", False, False)]
@@ -164,6 +185,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "
     [
         ("Bert", [PLAIN] * 3 + [RESIDUAL, ("gelu", False, False), RESIDUAL]),
         ("Phi3", [PLAIN, RESIDUAL, GATED, RESIDUAL]),
+        ("Llama", [PLAIN] * 3 + [RESIDUAL, ("silu", False, False), FACTOR, RESIDUAL]),
     ],
 )
 def test_the_blocks_of_transformers_are_fused(family, wanted):

@@ -15,12 +15,26 @@ from spmul.torch._fusion import activations, tokens
 from spmul.torch._fusion.nodes import COPIES, aten, call_of, is_laid_out_as, is_pointwise, replace, update, value_of
 
 
+def other_factor(node: Node) -> Node | None:
+    """The product that multiplies a value in its only use, as one of Llama's gate and `up` does the other.
+
+    Before an 8-bit layer, Inductor's kernel for that step converts its result too, which saves as much.
+    """
+    if len(node.users) != 1 or (user := next(iter(node.users))).target is not aten.mul.Tensor:
+        return None
+    other = user.args[user.args[0] is node]
+    if not isinstance(other, Node) or other is node or other.target is not _ops.fused_linear:
+        return None
+    return other if call_of(other).scale is None and is_laid_out_as(other, value_of(node)) else None
+
+
 def fuse_activation(product: Node) -> None:
     if (match := activations.recognise(product)) is None:
         return
     end, z = match.end, value_of(product)
-    # Before another elementwise step, such as a separate layer's gate, Inductor has a pass over the values anyway.
-    if not match.gated and all(is_pointwise(user) and user.target is not aten.add.Tensor for user in end.users):
+    # Before any other elementwise step, Inductor has a pass over the values anyway.
+    is_before_step = all(is_pointwise(user) and user.target is not aten.add.Tensor for user in end.users)
+    if is_before_step and not match.gated and other_factor(end) is None:
         return
     if is_laid_out_as(end, z.new_empty((*z.shape[:-1], z.shape[-1] // 2)) if match.gated else z):
         update(product, activation=match.activation, gated=match.gated)
@@ -32,6 +46,14 @@ def can_add(product: Node, residual: Any) -> bool:
     """The product stays where it is in the graph, so the residual must be there already."""
     is_ready = isinstance(residual, Node) and residual < product
     return is_ready and call_of(product).residual is None and is_laid_out_as(residual, value_of(product))
+
+
+def fuse_factor(product: Node) -> None:
+    """The later of two products multiplies its result by the earlier one's."""
+    factor = other_factor(product)
+    if can_add(product, factor) and is_laid_out_as(user := next(iter(product.users)), value_of(product)):
+        update(product, residual=factor, residual_is_factor=True)
+        replace(user, product)
 
 
 def fuse_residual(product: Node) -> None:
@@ -64,6 +86,7 @@ class FusionPass(CustomGraphPass):
             update(product)
         for product in products:
             fuse_activation(product)
+            fuse_factor(product)
             fuse_residual(product)
         self.fuse_inputs(products)
 
