@@ -93,6 +93,10 @@ def choose_columns(rows: Sequence[Row], asked: Sequence[str]) -> Columns:
     return Columns((likely[0],))
 
 
+def names_text(name: str) -> bool:
+    return name.strip().lower() in (*_CONVERSATIONS, *_PROSE, *_INSTRUCTIONS)
+
+
 def is_message(value: object) -> bool:
     return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
 
@@ -111,7 +115,7 @@ def _is_text(value: object) -> bool:
 
 
 def _holds_text(name: str, value: object) -> bool:
-    return str(name).lower() in (*_CONVERSATIONS, *_PROSE, *_INSTRUCTIONS) and _is_text(value) and bool(value)
+    return names_text(str(name)) and _is_text(value) and bool(value)
 
 
 def _is_short_answer(name: str, value: object) -> bool:

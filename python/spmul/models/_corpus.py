@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import fileinput
+import csv
 import glob
 import gzip
+import io
 import itertools
 import json
 import logging
@@ -19,7 +20,7 @@ from typing import Any
 
 from spmul._core.errors import ArgumentError, Error, FormatError
 from spmul._core.extras import require
-from spmul.models._columns import Message, as_sample, choose_columns, is_message
+from spmul.models._columns import Message, as_sample, choose_columns, is_message, names_text
 from spmul.models._prompts import chat_text
 from spmul.models._source import Source
 
@@ -32,6 +33,7 @@ _log = logging.getLogger(__name__)
 _TABLES = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 _FILE_SUFFIXES = (".txt", ".raw", ".md", *_TABLES, *_COMPRESSED)
+_GZIP_MAGIC = b"\x1f\x8b"
 # A data set may be endless. This many characters for each token wanted leave room to spread the samples.
 _CHARACTERS_PER_TOKEN = 64
 _WHOLE_DATA_SET_TOKENS = 1 << 18
@@ -155,11 +157,12 @@ def _split(splits: Mapping[str, Any], wanted: str, name: str) -> str:
 
 
 def _decoded(path: Path) -> str:
+    data = path.read_bytes()
     try:
-        with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as file:
-            words: str = file.read()
+        data = gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data
+        words = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except (UnicodeDecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise FormatError(f"{path} is not UTF-8 text, plain or in a .gz or .bz2 file: {error}") from None
+        raise FormatError(f"{path} is not UTF-8 text, plain or gzipped: {error}") from None
     if "\0" in words:
         raise FormatError(f"{path} is not UTF-8 text: it holds null bytes, as UTF-16 and archives do")
     return words
@@ -183,11 +186,22 @@ def _table(path: Path, kind: str) -> Iterator[Any]:
     if kind == "csv":
         # Spreadsheets separate by commas, semicolons or tabs, and the header shows which.
         with datasets.utils.file_utils.xopen(str(path), "rb") as file:
-            header = file.readline()
+            header, *below = [file.readline() for _ in range(_ROWS_TO_CHOOSE_BY)]
+        _refuse_title(path, [line.decode("utf-8-sig", "replace") for line in (header, *below)])
         # With one column there is no separator, and a comma is text.
         options = {"sep": chr(max(b"\x1f,;\t", key=header.count)), "keep_default_na": False}  # "NA" may be text.
     read = getattr(datasets.Dataset, f"from_{kind}")
     yield from read(glob.escape(str(path)), split="train", streaming=True, **options)
+
+
+def _refuse_title(path: Path, lines: list[str]) -> None:
+    """A title would be taken for the name of a lone column, and each whole row for its text."""
+    for separator in ",;\t":
+        with contextlib.suppress(csv.Error):  # A cell may be longer than that module reads.
+            first, *rows = [row for row in csv.reader(lines, delimiter=separator) if any(row)] or [[""]]
+            widths = {len(row) for row in (rows[:-1] if lines[-1] else rows)}  # The last may be cut short.
+            if len(rows) > 1 and len(widths) == 1 and widths != {1} and not any(first[1:]) and not names_text(first[0]):
+                raise FormatError(f"{path} seems to have a title above its header, {first[0]!r:.60}; remove that line")
 
 
 def _data_set(source: str, default_split: str) -> tuple[str, Iterable[Any]]:

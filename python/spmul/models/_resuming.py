@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from spmul._core.errors import ArgumentError
-from spmul.models._companions import weight_files
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> str:
@@ -24,7 +23,8 @@ def fingerprint(tensors: Iterable[Tensor]) -> str:
 
 def file_stamps(folder: Path) -> list[list[object]]:
     """Stands for a model's weights, without reading them."""
-    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in weight_files(folder)]
+    paths = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin"))
+    return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in paths]
 
 
 def check_same_run(out: Path, earlier: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Calibration data as people keep it."""
 
-import bz2
 import codecs
 import csv
 import gzip
@@ -43,7 +42,7 @@ def table(rows, delimiter=","):
 FILES = {
     "a.txt": "\n".join(PROSE).encode(),
     "windows.txt": codecs.BOM_UTF8 + "\r\n".join(PROSE).encode(),
-    "a.txt.bz2": bz2.compress("\n".join(PROSE).encode()),
+    "gzipped, with no ending": gzip.compress("\n".join(PROSE).encode()),
     "a.jsonl": lines(ROWS),
     "windows.jsonl": codecs.BOM_UTF8 + lines(ROWS).replace(b"\n", b"\r\n") + b"\r\n",
     "a [1].jsonl": lines(ROWS),
@@ -115,6 +114,8 @@ def test_a_doubt_is_refused_and_the_column_settles_it():
     ("name", "content", "message"),
     [
         ("cut.jsonl", lines(ROWS)[:-9], "cut.jsonl"),
+        ("title.csv", b"Reviews of March\nreview,stars\nIt was good,5\nIt was not,1\n", "title above"),
+        ("padded.csv", b"Reviews;\n\nreview;stars\nIt was good;5\nIt was not;1\n", "title above"),
         ("latin.csv", "text\ngrößer als".encode("latin-1"), "utf-8"),
         ("wide.txt", "some text".encode("utf-16-le"), "UTF-16"),
         ("a.parquet", b"some text", "a.parquet"),
@@ -162,6 +163,7 @@ def test_rows_of_another_kind_further_on_are_refused():
         ("one.json", json.dumps(TURNS).encode(), Corpus(conversations=[CHAT])),
         ("lists.txt", lines([TURNS, TURNS]), Corpus(conversations=[CHAT, CHAT])),
         ("array.txt", json.dumps(ROWS, indent=1).encode(), Corpus(PROSE)),
+        ("commas.csv", b"Text\nwell, one\nwell, two\n", Corpus(["well, one", "well, two"])),
         ("one column.csv", b"text\nwell, this is it\n", Corpus(["well, this is it"])),
     ],
 )
