@@ -11,18 +11,23 @@ from places import BF16, NUMPY, assert_equal, get, integers, pruned, tiled
 from spmul._core.machine import build_info
 
 
-def peak_bytes(place, call):
-    if place.is_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
+def traced_peak(call):
     tracemalloc.start()
     try:
         call()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def peak_bytes(place, call):
+    if place.is_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    # tracemalloc also counts what the test runner's other thread allocates meanwhile.
+    return min(traced_peak(call) for _ in range(3))
 
 
 def test_the_cpu_needs_no_gpu():
