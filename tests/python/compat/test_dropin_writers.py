@@ -88,6 +88,9 @@ def test_a_stored_buffer_is_right_once_its_writer_is_named(client_for, writer, n
 def test_by_default_it_gives_no_numbers_and_the_cause_is_named(client_for, device, writer, name, capfd):
     client = client_for("")
     stored, own = run_on_sample(client, writer, name), Run(client, CASES[name])
+    own.compress()
+    own.multiply()  # This reports any refusal that an earlier test left.
+    capfd.readouterr()
     if device == "cpu":
         with pytest.raises(CallError) as caught:
             stored.multiply()
@@ -96,7 +99,6 @@ def test_by_default_it_gives_no_numbers_and_the_cause_is_named(client_for, devic
     else:
         stored.multiply()
         assert is_filled(stored)
-    own.compress()
     own.multiply()
     assert wrong_elements(own.case, own.inputs, own.result()) == 0
     assert capfd.readouterr().err.count("set SPMUL_DROPIN_WRITER=nvidia if") == 1
