@@ -43,11 +43,13 @@ void store(void* first, std::int64_t stride) {
 }
 
 /// Adds the dot product of word k of A's row m and word n of B's row k, for each k, to word n of row m of Sums.
-/// Words hold bf16, whose subnormals count as zeros, or else bytes, which are unsigned in A and signed in B.
+/// T is the type of A. Words hold bf16, whose subnormals count as zeros, or else bytes, which are signed in B.
 template <class T, int Sums, int A, int B>
 void multiply() {
   if constexpr (std::is_same_v<T, Bf16>) {  // NOLINT(bugprone-branch-clone): it does not read assembly.
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
+  } else if constexpr (std::is_signed_v<T>) {
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
   } else {
     asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sums), "i"(A), "i"(B));
   }

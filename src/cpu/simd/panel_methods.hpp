@@ -23,6 +23,12 @@ struct Block {
   int sums_stride;
 };
 
+/// Puts the sums of a panel's pairs of rows in the order of the rows.
+inline void store_in_order(Words above, Words below, std::uint32_t* sums) {
+  store(sums, _mm512_shuffle_i32x4(raw(above), raw(below), 0x44));
+  store(sums + lanes, _mm512_shuffle_i32x4(raw(above), raw(below), 0xEE));
+}
+
 /// For AVX-512. A step is the kept values and the shuffle that picks their x, which takes half of dense's dot products.
 template <class Dot>
 struct Picked {
@@ -65,6 +71,48 @@ struct Picked {
   }
 };
 
+/// Up to 32 tokens of x, in two groups of 16, and their sums.
+struct TokenGroups {
+  const std::byte *first, *second;  ///< The second is null if there is only one.
+  std::int64_t row_bytes, line_bytes;
+  std::uint32_t* sums;
+  std::int64_t sums_stride;
+};
+
+/// Registers 0 to 3 hold sums, 4 and 5 hold x, and 6 and 7 the panels, which follow one another along k. The arguments
+/// are copies because a load from memory would wait for AMX's stores.
+template <class T>
+void multiply_in_amx(const Panel* panels, int lines, const TokenGroups groups, Ahead& ahead, int turns) {
+  const auto [first, second, row_bytes, line_bytes, sums, sums_stride] = groups;
+  std::uint32_t* const later_sums = sums + amx::rows * sums_stride;
+  amx::load<0>(sums, 4 * sums_stride);
+  amx::load<1>(sums + lanes, 4 * sums_stride);
+  if (second != nullptr) {
+    amx::load<2>(later_sums, 4 * sums_stride);
+    amx::load<3>(later_sums + lanes, 4 * sums_stride);
+  }
+  for (int line = 0; line < lines; ++line) {
+    const Panel& panel = panels[line / panel_lines];
+    amx::stream<4>(first + line * line_bytes, row_bytes);
+    amx::load<6>(panel[0] + line % panel_lines * line_steps);
+    amx::multiply<T, 0, 4, 6>();
+    amx::load<7>(panel[1] + line % panel_lines * line_steps);
+    amx::multiply<T, 1, 4, 7>();
+    if (second != nullptr) {
+      amx::stream<5>(second + line * line_bytes, row_bytes);
+      amx::multiply<T, 2, 5, 6>();
+      amx::multiply<T, 3, 5, 7>();
+    }
+    ahead.fetch_share(turns);
+  }
+  amx::store<0>(sums, 4 * sums_stride);
+  amx::store<1>(sums + lanes, 4 * sums_stride);
+  if (second != nullptr) {
+    amx::store<2>(later_sums, 4 * sums_stride);
+    amx::store<3>(later_sums + lanes, 4 * sums_stride);
+  }
+}
+
 /// For AMX, which has no sparse form. A step is its dense columns, zeros and all: two rows of the instruction's B.
 template <class Dot>
 struct Expanded {
@@ -77,10 +125,16 @@ struct Expanded {
     }
   }
 
-  [[gnu::noinline]] static void multiply(const Panel& panel, const Block& block, Ahead& ahead) {
+  [[gnu::noinline]] static void multiply(const Panel& panel, const Block block, Ahead& ahead) {
+    const auto group = [&](int token) {
+      const bool exists = token < block.tokens;
+      return exists ? reinterpret_cast<const std::byte*>(block.x + token / amx::rows * block.x_stride) : nullptr;
+    };
     for (int token = 0; token < block.tokens; token += 2 * amx::rows) {
-      block.tokens - token > amx::rows ? multiply_tokens<true>(panel, block, token, ahead)
-                                       : multiply_tokens<false>(panel, block, token, ahead);
+      multiply_in_amx<T>(&panel, block.lines,
+                         {group(token), group(token + amx::rows), amx::row_bytes, sizeof(Line),
+                          block.sums + token * block.sums_stride, block.sums_stride},
+                         ahead, ceil_div(block.tokens, 2 * amx::rows) * block.lines);
     }
   }
 
@@ -100,41 +154,6 @@ struct Expanded {
       }
     }
     return tables;
-  }
-
-  /// Registers 0 to 3 hold sums, 4 and 5 hold x, and 6 and 7 the panel.
-  template <bool Has32>
-  static void multiply_tokens(const Panel& panel, const Block& block, int token, Ahead& ahead) {
-    const int turns = ceil_div(block.tokens, 2 * amx::rows) * block.lines, stride = 4 * block.sums_stride;
-    const Line* x = block.x + token / amx::rows * block.x_stride;
-    const auto sums = [&](int index) {
-      return block.sums + (token + index / 2 * amx::rows) * block.sums_stride + index % 2 * lanes;
-    };
-    amx::load<0>(sums(0), stride);
-    amx::load<1>(sums(1), stride);
-    if constexpr (Has32) {
-      amx::load<2>(sums(2), stride);
-      amx::load<3>(sums(3), stride);
-    }
-    for (int line = 0; line < block.lines; ++line) {
-      amx::stream<4>(x + line);
-      amx::load<6>(panel[0] + line * line_steps);
-      amx::multiply<T, 0, 4, 6>();
-      amx::load<7>(panel[1] + line * line_steps);
-      amx::multiply<T, 1, 4, 7>();
-      if constexpr (Has32) {
-        amx::stream<5>(x + block.x_stride + line);
-        amx::multiply<T, 2, 5, 6>();
-        amx::multiply<T, 3, 5, 7>();
-      }
-      ahead.fetch_share(turns);
-    }
-    amx::store<0>(sums(0), stride);
-    amx::store<1>(sums(1), stride);
-    if constexpr (Has32) {
-      amx::store<2>(sums(2), stride);
-      amx::store<3>(sums(3), stride);
-    }
   }
 };
 

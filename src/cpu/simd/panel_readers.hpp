@@ -20,8 +20,11 @@ inline constexpr int step_bytes = 8, line_steps = 8, panel_lines = 8, panel_step
 template <class Dot>
 inline constexpr int line_cols = line_steps * step_bytes / sizeof(typename Dot::Staged);
 
-/// A run for each row, and two for each block of metadata.
-using Ahead = Lookahead<Window::rows + panel_steps / 4>;
+/// As many panels as the first-level cache holds beside the sums.
+inline constexpr int most_panels = 2;
+
+/// A panel has a run for each row, and two for each block of metadata.
+using Ahead = Lookahead<most_panels*(Window::rows + panel_steps / 4)>;
 
 /// Where a panel lies in the weight.
 struct Place {

@@ -8,8 +8,7 @@
 //         for each few tokens           the next panel is prefetched meanwhile
 #pragma once
 
-#include "cpu/simd/epilogue.hpp"
-#include "cpu/simd/panel_methods.hpp"
+#include "cpu/simd/panels_in_place.hpp"
 
 namespace spmul::cpu::avx512::panels {
 
@@ -77,7 +76,7 @@ template <class Method, class Reader>
 }
 
 template <class Reader, bool HasAmx>
-void multiply(const Product& product, const Tile& tile) {
+[[gnu::noinline]] void multiply(const Product& product, const Tile& tile) {
   using Dot = typename Reader::Dot;
   constexpr int panel_cols = panel_lines * line_cols<Dot>;
   const PackedView& weight = product.weight;
@@ -124,14 +123,11 @@ void multiply(const Product& product, const Tile& tile) {
     }
   }
 
-  // Takes the offsets out, and puts the pairs' rows in order.
   for (int token = 0; token < tile.tokens; ++token) {
     for (int feature = 0; feature < tile.features; feature += Window::rows) {
       std::uint32_t* totals = sums.at(token, feature);
-      const __m512i above = raw(load<Words>(totals) - offsets[feature / lanes]);
-      const __m512i below = raw(load<Words>(totals + lanes) - offsets[feature / lanes + 1]);
-      store(totals, _mm512_shuffle_i32x4(above, below, 0x44));
-      store(totals + lanes, _mm512_shuffle_i32x4(above, below, 0xEE));
+      store_in_order(load<Words>(totals) - offsets[feature / lanes],
+                     load<Words>(totals + lanes) - offsets[feature / lanes + 1], totals);
     }
   }
   sums.finish(product);
@@ -139,8 +135,11 @@ void multiply(const Product& product, const Tile& tile) {
 
 template <class Reader>
 constexpr PanelKernels kernels_for() {
+  constexpr auto in_amx = [](const Product& product, const Tile& tile) {
+    if (!multiply_in_place<Reader>(product, tile)) multiply<Reader, true>(product, tile);
+  };
   return {{"panels in dot products", multiply<Reader, false>, most_tokens, amx::rows},
-          {"panels expanded for AMX", multiply<Reader, true>, most_tokens, amx::rows}};
+          {"panels expanded for AMX", in_amx, most_tokens, amx::rows}};
 }
 
 }  // namespace spmul::cpu::avx512::panels

@@ -82,6 +82,10 @@ TEST_P(CpuLevels, TakesEveryKindShapeAndStride) {
   const Kind usual{Type::bf16, 4, 128};
   expect_reference(draw(usual, {33, 8192 + 70}, [&] { return 1 + turn++ % 7; }),
                    FencedMatrix(usual.type, {4, 8192 + 70}).fill_small());
+  for (const Kind kind : {usual, Kind{Type::bf16, 8, 128}}) {  // AMX reads these rows of whole cache lines in place.
+    expect_reference(draw(kind, {70, 864}, [&] { return 1 + turn++ % 7; }),
+                     FencedMatrix(kind.type, {75, 864}).fill_small());
+  }
   expect_reference(draw(usual, {161, 400}, [&] { return 1 + turn++ % 7; }),
                    FencedMatrix(usual.type, {113, 400}).fill_small());
 }

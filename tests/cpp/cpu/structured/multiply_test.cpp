@@ -68,6 +68,32 @@ TEST_P(CpuMultiply, CrossesStretchesStripsAndTiles) {
   expect_exact({Type::bf16}, {cpu::Tile::most_sums + 40, 8}, 1);
 }
 
+// AMX reads such an x in place, in groups of 16 tokens.
+TEST_P(CpuMultiply, TakesRowsOfWholeCacheLines) {
+  for (const Type type : {Type::bf16, Type::int8}) {
+    for (const int tokens : {15, 16, 17, 32, 47, 129, 140}) expect_exact({type}, {37, 64}, tokens);
+    for (const int cols : {512, 576, 1024, 2368}) expect_exact({type}, {70, cols}, 35);
+    const FencedWeight weight = pack(FencedMatrix(type, {150, 128, 2}).fill_small(), Pattern::two_of_four);
+    const FencedMatrix x = FencedMatrix(type, {130, 128, 2}).fill_small();
+    expect_reference(weight, x, Order::cols);
+  }
+}
+
+TEST_P(CpuMultiply, GivesTheSameBitsWhereverXLies) {
+  const FencedWeight weight = pack(FencedMatrix(Type::bf16, {70, 1120}).fill_real(), Pattern::two_of_four);
+  const FencedMatrix x = FencedMatrix(Type::bf16, {40, 1120}).fill_real();
+  const FencedMatrix spread =
+      FencedMatrix(Type::bf16, {40, 1120}, Order::spread).fill([all = x.values(), i = 0]() mutable {
+        return all[i++];
+      });
+  for (const TileKernel& kernel : kernels_for(weight)) {
+    const FencedMatrix in_place = output_for(weight, x), copied = output_for(weight, x);
+    cpu::multiply({weight, x, in_place}, kernel);
+    cpu::multiply({weight, spread, copied}, kernel);
+    EXPECT_TRUE(in_place.memory == copied.memory) << kernel.description;
+  }
+}
+
 TEST_P(CpuMultiply, TakesAnyStrides) {
   for (const Format format : all_formats) {
     const FencedWeight weight = pack(FencedMatrix(format.type, {37, 150}).fill_small(), format.pattern);
@@ -126,7 +152,7 @@ TEST_P(CpuMultiply, ReadsPositionsInAnyOrder) {
     const FencedWeight weight = pack(FencedMatrix(type, {40, 256}).fill_small(), Pattern::two_of_four);
     std::uint32_t* words = weight.words(0);
     for (std::uint32_t i = 0; i < (weight.bytes() - weight.value_bytes()) / 4; ++i) words[i] = i * 0x9E3779B9;
-    expect_reference(weight, FencedMatrix(type, {3, 256}).fill_small());
+    for (const int tokens : {3, 20}) expect_reference(weight, FencedMatrix(type, {tokens, 256}).fill_small());
   }
 }
 
@@ -141,13 +167,15 @@ TEST_P(CpuMultiply, KeepsANanToItsOwnRowAndToken) {
 }
 
 TEST_P(CpuMultiply, LetsAnInfinityMeetOnlyKeptWeights) {
-  const FencedWeight weight = pack(FencedMatrix(Type::bf16, {70, 1100}).fill_small(), Pattern::two_of_four);
-  for (const Order order : all_orders) {
-    for (const double value : {INFINITY, -INFINITY, NAN}) {
-      for (const auto& [token, col] : {std::pair{3, 40}, {34, 1099}}) {
-        const FencedMatrix x = FencedMatrix(Type::bf16, {35, 1100}, order).fill_small();
-        store_real(x.data, x.type, x.offset(0, token, col), value);
-        expect_reference(weight, x);
+  for (const int cols : {1100, 1120}) {
+    const FencedWeight weight = pack(FencedMatrix(Type::bf16, {70, cols}).fill_small(), Pattern::two_of_four);
+    for (const Order order : all_orders) {
+      for (const double value : {INFINITY, -INFINITY, NAN}) {
+        for (const auto& [token, col] : {std::pair{3, 40}, {34, cols - 1}}) {
+          const FencedMatrix x = FencedMatrix(Type::bf16, {35, cols}, order).fill_small();
+          store_real(x.data, x.type, x.offset(0, token, col), value);
+          expect_reference(weight, x);
+        }
       }
     }
   }
@@ -155,9 +183,10 @@ TEST_P(CpuMultiply, LetsAnInfinityMeetOnlyKeptWeights) {
 
 TEST_P(CpuMultiply, GatesAcrossTiles) {
   for (const Type type : {Type::bf16, Type::int8}) {
-    for (const auto& [features, tokens] : {std::pair{160, 128}, {141, 140}, {1100, 3}}) {
-      const FencedWeight weight = pack(FencedMatrix(type, {2 * features, 40}).fill_small(), Pattern::two_of_four);
-      const FencedMatrix x = FencedMatrix(type, {tokens, 40}).fill_small(), expected(Type::fp32, {tokens, features});
+    for (const auto& [features, tokens, cols] :
+         {std::tuple{160, 128, 40}, {141, 140, 40}, {141, 140, 64}, {1100, 3, 40}}) {
+      const FencedWeight weight = pack(FencedMatrix(type, {2 * features, cols}).fill_small(), Pattern::two_of_four);
+      const FencedMatrix x = FencedMatrix(type, {tokens, cols}).fill_small(), expected(Type::fp32, {tokens, features});
       const FencedMatrix residual = FencedMatrix(Type::fp32, {tokens, features}).fill_small();
       const Epilogue epilogue{.activation = {Activation::relu}, .residual = residual, .up_rows = features};
       reference::multiply({weight, x, expected, epilogue});
@@ -171,7 +200,8 @@ TEST_P(CpuMultiply, GatesAcrossTiles) {
 }
 
 TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
-  for (const auto& [shape, tokens] : {std::pair{Extent{300, 4200}, 3}, {Extent{600, 300}, 70}}) {
+  for (const auto& [shape, tokens] :
+       {std::pair{Extent{300, 4200}, 3}, {Extent{600, 300}, 70}, {Extent{600, 320}, 70}}) {
     const FencedWeight weight = pack(FencedMatrix(Type::bf16, shape).fill_real(), Pattern::two_of_four);
     const FencedMatrix x = FencedMatrix(Type::bf16, {tokens, shape.cols}).fill_real();
     for (const TileKernel& kernel : kernels_for(weight)) {
