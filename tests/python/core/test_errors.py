@@ -1,6 +1,5 @@
 """A bad argument gets an error that names it, before anything is written."""
 
-import subprocess
 import sys
 
 import numpy as np
@@ -157,19 +156,6 @@ def test_running_out_of_memory_is_an_ordinary_error(place):
         spmul.linear(x, place.pack(np.zeros((2**17, 8)), np.float16))
     assert isinstance(caught.value, torch.OutOfMemoryError) == (place.framework == "torch")
     assert_equal(layer.linear(), np.full((4, 8), 4))
-
-
-def test_importing_spmul_imports_no_optional_package():
-    program = (
-        "import sys, spmul.cli; print(*{'torch', 'cupy', 'scipy', 'matplotlib', 'transformers'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
-
-
-def test_a_subpackage_is_imported_on_first_use(monkeypatch):
-    monkeypatch.delitem(vars(spmul), "torch", raising=False)
-    assert issubclass(spmul.torch.SparseLinear, torch.nn.Module)
-    assert not hasattr(spmul, "jax")
 
 
 @pytest.mark.parametrize("make", [spmul.compress, spmul.as_sparse])

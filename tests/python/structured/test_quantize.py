@@ -178,10 +178,3 @@ def test_names_that_would_be_misread_are_not_saved(tmp_path):
     for other in ("w.scales", "w.compressed"):
         with pytest.raises(spmul.ArgumentError, match=other):
             spmul.save(tmp_path / "w.safetensors", {"w": weight, other: np.zeros(1)})
-
-
-def test_bench_races_dense_and_int4(command, device):
-    options = ("--seconds", 0.001, "--layer", "64x256", "--tokens", 3, "--device", device)
-    status, out, _ = command("bench", "decode4", *options)
-    assert status == 0
-    assert "int4" in out

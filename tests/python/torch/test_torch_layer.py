@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -167,16 +166,6 @@ def test_copies_are_equal_and_independent(device, kind, duplicate):
     twin.load_state_dict(SparseLinear(20, 6, **kind).state_dict())
     assert not torch.equal(twin(x), before)
     assert_same(layer(x), before)
-
-
-def test_layers_pickled_by_the_first_release_still_run():
-    layers = torch.load(Path(__file__).parents[1] / "data" / "version-1-layers.pt", weights_only=False)
-    assert list(layers) == ["frozen", "trainable", "int8", "4-bit"]
-    x = torch.tensor([1.0, 1, 1, 1], requires_grad=True)
-    for layer in layers.values():
-        y = layer(x)
-        torch.testing.assert_close(y, torch.tensor([15.0, 2]))
-        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], torch.tensor([7.0, 7, 7, -7]))
 
 
 @pytest.mark.gpu

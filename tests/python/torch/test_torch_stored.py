@@ -1,4 +1,4 @@
-"""What release 0.1 stored still opens. data/version-1-modes.* were written by it, and may never change."""
+"""What release 0.1 stored still opens. data/version-1-* were written by it, and may never change."""
 
 import io
 from pathlib import Path
@@ -66,3 +66,13 @@ def test_pickled_weights_plans_and_reports_open(kept):
         assert_same({name: torch.as_tensor(w.to_dense()).float() for name, w in weights.items()}, kept["weight values"])
     assert kept["plan"].to_json() == kept["plan text"]
     assert [(entry.name, entry.converted) for entry in kept["report"]] == [("0", True)]
+
+
+def test_layers_pickled_by_the_first_release_still_run():
+    layers = torch.load(DATA / "version-1-layers.pt", weights_only=False)
+    assert list(layers) == ["frozen", "trainable", "int8", "4-bit"]
+    x = torch.tensor([1.0, 1, 1, 1], requires_grad=True)
+    for layer in layers.values():
+        y = layer(x)
+        torch.testing.assert_close(y, torch.tensor([15.0, 2]))
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], torch.tensor([7.0, 7, 7, -7]))
