@@ -63,6 +63,7 @@ def test_the_backward_product_is_sparse_if_the_transpose_allows(device, trainabl
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_mask_may_change_unseen(device, trainable, compiles, sparse_products):
     layer, _ = pair("tile", trainable, device)
+    torch.compiler.reset()
     run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
     for method in ("tile", "strip", "tile"):
         other, dense = pair(method, trainable, device)
@@ -96,6 +97,7 @@ def test_a_call_through_the_operator_takes_no_answer_about_an_older_weight(devic
 def test_a_replayed_forward_pass_takes_no_answer_about_an_older_mask(device, monkeypatch):
     """A CUDA graph runs the kernels and records no answer, and the backward pass may still be eager."""
     (layer, before), (other, after) = (pair(method, True, device) for method in ("tile", "strip"))
+    torch.compiler.reset()
     run = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_right(gradients(run, layer, before), before)
     overwrite(layer, other)

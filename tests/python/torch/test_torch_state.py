@@ -229,6 +229,7 @@ def test_a_mask_changed_in_place_is_followed(device):
 @pytest.mark.parametrize("bias", [False, True])
 def test_a_mask_with_three_of_four_gives_no_number(device, bias):
     layer, x = SparseLinear(42, 6, bias, device, trainable=True), whole_numbers(3, 42, device=device)
+    torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="eager")
     assert_same(compiled(x), layer(x))
     layer.mask.data[2, 4:7] = True  # PyTorch does not count this write.
