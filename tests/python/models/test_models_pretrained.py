@@ -73,7 +73,9 @@ def test_tensors_keep_the_names_of_published_checkpoints(tmp_path):
 @pytest.mark.parametrize("skip", [(), "up_proj"])
 def test_layers_that_published_checkpoints_fuse(tmp_path, skip):
     model = transformers.Dinov2Model(transformers.Dinov2Config(**SMALL, use_swiglu_ffn=True, image_size=28))
-    sparsify(model, prune=True, skip=skip if any(skip in name for name in model.state_dict() if skip) else ())
+    if skip and not any(skip in name for name in model.state_dict()):
+        pytest.skip("this release of transformers keeps DINOv2's gate and up projection in one layer")
+    sparsify(model, prune=True, skip=skip)
     assert_identical(reopened(model, tmp_path), model)
 
 
