@@ -26,6 +26,7 @@ std::vector<NamedRate> named_rates(Rates& r) {
                                {"load_latency", &r.load_latency},
                                {"held_stages", &r.held_stages},
                                {"early_substage", &r.early_substage},
+                               {"promoted_substage", &r.promoted_substage},
                                {"spare_weight", &r.spare_weight},
                                {"lockstep", &r.lockstep},
                                {"ragged_wave", &r.ragged_wave},

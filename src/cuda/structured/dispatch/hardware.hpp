@@ -17,6 +17,7 @@ struct Rates {
   double load_latency = 456;
   double held_stages = 0.998;       ///< How many stages are being read, and so cannot be filled.
   double early_substage = 0.5;      ///< How many of those substages win back,
+  double promoted_substage = 0.25;  ///< how many they do under promotion, which holds a stage for longer,
   double spare_weight = 0.744;      ///< and how many a spare buffer for the weight does.
   double lockstep = 0.0106;         ///< The ratio by which a block slows for each other block that shares its loads.
   double ragged_wave = 1.46;        ///< What the empty part of a last wave costs, relative to a full part.
@@ -24,7 +25,7 @@ struct Rates {
   double power_l2_byte = 0.000759;  ///< and each byte from L2 adds this.
 
   double fill_byte = 0.00071;   ///< What an arriving byte takes from wgmma's bandwidth to shared memory.
-  double promotion = 0.9;       ///< For each fp8 accumulator and stage.
+  double promotion = 0.55;      ///< For each fp8 accumulator and stage.
   double two_halves = 70.8;     ///< For each stage of a wide tile whose halves are fetched apart.
   double mma_fragment = 2.8;    ///< One mma.sp's share of a multiprocessor's time.
   double fp32_fragment = 4.65;  ///< The same for the six that multiply fp32's parts,

@@ -36,16 +36,16 @@ BlockCost block_cost(const HopperTile& tile, const Config& config, const Problem
   const double instructions = 2 * tile.depth * tile.m_tiles();
   const double each = std::hypot(format.wgmma_token * tile.tokens + format.wgmma_start, format.wgmma_unpack);
   const double gap = tile.takes_turns() ? 0 : format.wgmma_stage_gap;  // In turns, instructions stay in flight.
-  // Promotion drains once for each m-tile, and holds a whole stage until the last.
-  const double gaps =
-      problem.promotes ? gap * tile.m_tiles() + rate.promotion * tile.accumulators() : gap * tile.substages();
-  return {
-      .depth = tile.depth,
-      .busy = tile.consumers() * instructions * each + rate.fill_byte * tile.depth * slice_load_bytes(config, problem),
-      .chain = instructions * each + gaps,
-      .ahead = config.stages + (tile.has_spare_weight() ? rate.spare_weight : 0) +
-               (tile.substages() > 1 && !problem.promotes ? rate.early_substage : 0) - rate.held_stages,
-      .finish = finish_nanoseconds(config, problem, tile.warps())};
+  // Promotion drains once for each m-tile. In practice another warpgroup's products do not hide its additions.
+  const double gaps = gap * (problem.promotes ? tile.m_tiles() : tile.substages());
+  const double work = instructions * each + (problem.promotes ? rate.promotion * tile.accumulators() : 0);
+  const double substage = problem.promotes ? rate.promoted_substage : rate.early_substage;
+  return {.depth = tile.depth,
+          .busy = tile.consumers() * work + rate.fill_byte * tile.depth * slice_load_bytes(config, problem),
+          .chain = work + gaps,
+          .ahead = config.stages + (tile.has_spare_weight() ? rate.spare_weight : 0) +
+                   (tile.substages() > 1 ? substage : 0) - rate.held_stages,
+          .finish = finish_nanoseconds(config, problem, tile.warps())};
 }
 
 std::vector<Config> narrow_candidates(const Problem& problem) {

@@ -78,8 +78,8 @@ struct HopperTile {
   }
 
   /// A stage's weight is needed with its first substage and is free only after its last. A spare buffer lets it load as
-  /// early as that substage's x. The other tiles have no room for one.
-  [[nodiscard]] constexpr bool has_spare_weight() const { return substages() > 1 && m_tiles() == 1; }
+  /// early as that substage's x. Only a tile of 256 tokens has room for one, beside the two stages that fit.
+  [[nodiscard]] constexpr bool has_spare_weight() const { return substages() > 1 && tokens == 256; }
   [[nodiscard]] constexpr int weight_buffers(int stages) const { return stages + (has_spare_weight() ? 1 : 0); }
 
   /// The size of SharedHeader: barriers of 8 bytes, and the epilogue's operands.
@@ -113,7 +113,7 @@ inline constexpr auto narrow_tiles = std::to_array<HopperTile>({{two_four, 64, 1
                                                                 {quantized, 128, 64, 2, 2, Team::alone}});
 
 inline constexpr auto wide_tiles = std::to_array<HopperTile>({{two_four, 128, 128, 2},
-                                                              {two_four, 128, 160, 2},
+                                                              {two_four, 128, 192, 2},
                                                               {two_four, 128, 256, 2},
                                                               {two_four, 256, 96, 2},
                                                               {two_four, 256, 128, 2},
