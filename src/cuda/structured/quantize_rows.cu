@@ -39,11 +39,15 @@ __device__ std::uint32_t block_maximum(std::uint32_t value) {
 
 /// Each row starts with `vectors` aligned vectors; the columns after them may have any stride.
 template <class Wide, class Narrow>
-__global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQuantization call, const int vectors) {
+__global__ void __launch_bounds__(max_threads)
+    quantize_rows_kernel(const RowQuantization call, const int vectors, const bool has_few_rows) {
   constexpr int size = vector_size<Wide>;
   const View &x = call.x, &quantized = call.quantized;
   const std::int64_t first_single = std::int64_t{vectors} * size + threadIdx.x, row = blockIdx.x;
-  ptx::let_next_kernel_start();  // The product that follows can fetch its weights meanwhile.
+  // The product that follows can fetch its weights meanwhile. For a few rows its blocks are small, and would crowd the
+  // multiprocessors that the kernel before this one leaves first.
+  if (has_few_rows) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
   for (std::int64_t batch = blockIdx.y; batch < x.batches; batch += gridDim.y) {
@@ -78,8 +82,8 @@ __global__ void __launch_bounds__(max_threads) quantize_rows_kernel(const RowQua
 
 /// A few rows are bound by latency, so each load gets a thread. Many are bound by memory, where smaller blocks with
 /// several loads a thread spend less time at their barriers.
-int threads_for(std::int64_t rows, std::int64_t loads, const Card& gpu_card) {
-  const std::int64_t threads = rows <= gpu_card.multiprocessors ? loads : ceil_div(loads, 4);
+int threads_for(bool has_few_rows, std::int64_t loads) {
+  const std::int64_t threads = has_few_rows ? loads : ceil_div(loads, 4);
   return static_cast<int>(std::clamp<std::int64_t>(round_up(threads, warp_size), warp_size, max_threads));
 }
 
@@ -99,14 +103,15 @@ void launch_quantize_rows(Queue queue, const RowQuantization& call) {
     constexpr int size = vector_size<Wide>;
     const bool is_vectorised = x.has_aligned_rows(vector_bytes) && call.quantized.has_aligned_rows(size);
     const int vectors = is_vectorised ? static_cast<int>(x.cols / size) : 0;
-    const int threads = threads_for(x.batches * x.rows, is_vectorised ? vectors : x.cols, gpu_card);
+    const bool has_few_rows = x.batches * x.rows <= gpu_card.multiprocessors;
+    const int threads = threads_for(has_few_rows, is_vectorised ? vectors : x.cols);
     const cudaLaunchConfig_t config{.gridDim = dim3(x.rows, std::min(x.batches, max_grid_height)),
                                     .blockDim = dim3(threads),
                                     .dynamicSmemBytes = 0,
                                     .stream = stream_of(queue),
                                     .attrs = &overlapped,
                                     .numAttrs = can_overlap ? 1U : 0U};
-    check(cudaLaunchKernelEx(&config, quantize_rows_kernel<Wide, Narrow>, call, vectors),
+    check(cudaLaunchKernelEx(&config, quantize_rows_kernel<Wide, Narrow>, call, vectors, has_few_rows),
           "launching the kernel that quantizes rows");
   });
 }
