@@ -1,5 +1,7 @@
 #include "array.hpp"
 
+#include <sys/mman.h>
+
 #include <memory>
 #include <string_view>
 
@@ -103,6 +105,16 @@ void describe(Array& array) {
   array.strides = Axes(description[4]);
 }
 
+/// Faulting in a large result by small pages can take longer than computing it. NumPy asks for huge pages by itself,
+/// and PyTorch does not.
+void ask_for_huge_pages(const Array& array) {
+  constexpr std::uintptr_t huge_page = 2 << 20;
+  const auto [first, last] = array.extent();
+  const std::uintptr_t skipped = -reinterpret_cast<std::uintptr_t>(first) % huge_page, bytes = last - first;
+  if (array.library->exchange != nullptr && bytes >= 2 * huge_page)
+    madvise(array.data + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
 Array unread(nb::object object, const char* name) {
   Array array;
   array.name = name;
@@ -177,6 +189,7 @@ Array Array::empty_beside(const Axes& new_shape, Type new_type, const char* new_
   Array array =
       unread(in_python([&] { return library->empty_beside(object, sizes, static_cast<int>(new_type)); }), new_name);
   if (!borrow(array)) describe(array);
+  if (array.device.kind == SPMUL_CPU) ask_for_huge_pages(array);
   return array;
 }
 
