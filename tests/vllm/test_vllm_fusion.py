@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_vllm_layers import assert_near, build, source, tokens
+from vllm_layers import assert_near, build, source, tokens
 
 from fusing import GATED, PLAIN, RESIDUAL, compiled, steps_of
 from spmul.torch import _ops

@@ -1,15 +1,14 @@
 """Whole folders through vLLM's own configs, loaders and models, on two ranks."""
 
-import json
-
 import pytest
 import torch
 import transformers
 import vllm_ranks
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import spmul.models
 import tiny_models
+from packed_models import configure, rewrite
 from spmul.torch import SparseLinear, save_model, sparsify
 
 IDS = torch.arange(3, 243, 10)
@@ -103,9 +102,7 @@ def test_reloading_writes_where_cuda_graphs_read(ranks, tmp_path):
 
 def test_a_missing_part_is_refused(ranks, tmp_path):
     make().save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    save_file({name: each.clone() for name, each in tensors.items() if "1.self_attn.v" not in name}, tmp_path / "cut")
-    (tmp_path / "cut").replace(tmp_path / "model.safetensors")
+    rewrite(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if "1.self_attn.v" in name])
     with pytest.raises(RuntimeError, match=r"lack the tensor 'model.layers.1.self_attn.qkv_proj.bitmask' \(part 2\)"):
         ranks(served, tmp_path)
 
@@ -129,9 +126,7 @@ def test_a_bitmask_checkpoint_is_served_after_the_conversion_that_its_error_name
         "targets": ["Linear"],
         "ignore": ["lm_head"],
     }
-    config = json.loads((published / "config.json").read_text())
-    config[key] = {"quant_method": "compressed-tensors", "sparsity_config": sparsity}
-    (published / "config.json").write_text(json.dumps(config))
+    configure(published, **{key: {"quant_method": "compressed-tensors", "sparsity_config": sparsity}})
 
     with pytest.raises(RuntimeError, match="spmul convert MODEL --out DIR --format packed"):
         ranks(served, published)
