@@ -57,6 +57,15 @@ def rng():
 
 
 @pytest.fixture
+def draw(device):
+    """Makes random tensors on the device, the same ones in every run."""
+    import torch
+
+    torch.manual_seed(0)
+    return lambda *shape, **options: torch.randn(shape, device=device, **options) / 2
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `spmul ...` in this process, and gives its exit status, stdout and stderr."""
     from spmul.cli import main

@@ -41,6 +41,10 @@ def tensors_in(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in safetensors.torch.load(path.read_bytes()).items()}
 
 
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def rewrite(folder, change):
     tensors = tensors_in(folder)
     change(tensors)

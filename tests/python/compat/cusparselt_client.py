@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-SUCCESS, NOT_INITIALIZED, INVALID_VALUE, NOT_SUPPORTED = 0, 1, 3, 10
+NOT_INITIALIZED, INVALID_VALUE, NOT_SUPPORTED = 1, 3, 10
 COL, ROW = 1, 2
 TILE, STRIP = 0, 1
 COMPUTE_32I, COMPUTE_16F, COMPUTE_32F = 0, 1, 2

@@ -14,12 +14,6 @@ from derivatives import DERIVATIVES, TRACES, assert_agree, backward, double_back
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 
 
-@pytest.fixture
-def draw(device):
-    torch.manual_seed(0)
-    return lambda *shape, **options: torch.randn(shape, device=device, **options) / 2
-
-
 def vectors_on_either_side(draw):
     a = spmul.as_sparse(d := draw(3, 4).relu())
     return lambda x: (a @ x) @ a + a.T @ (x @ a.T), lambda x: 2 * (d @ x) @ d, [draw(4)]

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse as sp
+import torch
 
 import spmul
 from places import CUDA, NUMPY
@@ -27,11 +28,6 @@ from sparse_support import (
     sparse_on,
     to_numpy,
 )
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
 
 
 def test_an_integer_matrix_times_floats(where):
@@ -75,8 +71,6 @@ def test_a_full_matrix_squared_takes_little_memory():
 
 @pytest.mark.gpu
 def test_a_full_matrix_squared_takes_little_of_pytorchs_memory():
-    import torch
-
     gc.collect()
     before = torch.cuda.memory_allocated()
     a = spmul.as_sparse(torch.ones(600, 600, device="cuda"))
@@ -270,8 +264,6 @@ def test_batches_of_dense_operands(where, rng):
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_bias_and_activation(where, rng, activation):
-    import torch
-
     x, y, bias = (random_dense(rng, shape, "f4") / 2 for shape in ((4, 5), (5, 3), 3))
     result = spmul.matmul(sparse_on(where, x), on(where, y), bias=on(where, bias), activation=activation)
     options = {"approximate": "tanh"} if activation == "gelu_tanh" else {}
@@ -307,8 +299,6 @@ def test_with_a_bias_out_may_be_c_and_lie_between_the_other_operands(place):
 
 @pytest.mark.parametrize("dtype", ["f8", "c16"])
 def test_gradients_reach_the_dense_operands(where, rng, dtype):
-    import torch
-
     matrix = random_dense(rng, (3, 4), dtype, 0.6)
     a, dense = sparse_on(where, matrix), torch.from_numpy(matrix).to(where.device)
     shapes = [(4, 2), (3, 2), 2, (2, 2, 3), 4]
@@ -349,8 +339,6 @@ def test_threads_may_share_a_matrix_from_its_first_use(where, rng):
 
 @pytest.mark.gpu
 def test_a_product_can_be_captured_after_its_first_call(rng):
-    import torch
-
     x, y = random_dense(rng, (300, 200), "f4", 0.1), random_dense(rng, (200, 8), "i2")
     a, b = sparse_on(CUDA, x), on(CUDA, np.zeros_like(y))
     a @ b

@@ -3,14 +3,16 @@
 import json
 import random
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from test_checkpoints import KEPT
 
 import spmul
 from fuzzing import mutated, seeds
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 def parts():
@@ -180,7 +182,7 @@ def damaged(content, rng):
 
 
 def test_fuzzed_files_load_or_are_refused(path):
-    contents, rng = [file.read_bytes() for file in sorted(KEPT.glob("version-*.safetensors"))], random.Random(0)
+    contents, rng = [file.read_bytes() for file in sorted(DATA.glob("version-*.safetensors"))], random.Random(0)
     loaded = refused = 0
     for _ in seeds(300):
         path.write_bytes(damaged(rng.choice(contents), rng))

@@ -13,7 +13,7 @@ import torch
 
 import spmul
 from fuzzing import mutated, seeds
-from packed_models import config_in, packed, tensors_in
+from packed_models import config_in, configure, packed, tensors_in
 from spmul import models
 
 DATA = Path(__file__).parents[1] / "data"
@@ -50,7 +50,7 @@ def damaged(config, tensors, rng):
 
 def test_a_negative_count_of_blocks_is_refused(tmp_path):
     folder = shutil.copytree(DATA / "version-2-experts", tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps(config_in(folder) | {"num_hidden_layers": -1}))
+    configure(folder, num_hidden_layers=-1)
     with pytest.raises(spmul.FormatError, match="-1"):
         models.load(folder)
 

@@ -1,4 +1,4 @@
-"""Evaluation, and the three commands."""
+"""`evaluate`, and the way from `spmul prune` through `spmul eval` to `spmul generate`."""
 
 import json
 import math
@@ -117,11 +117,6 @@ def test_the_commands(command, data, tmp_path):
     assert status == 0 and said == escaped("".join(models.generate(out, "Hello", max_new_tokens=9))) + "\n"
 
 
-def test_many_dense_layers_are_counted_by_kind(command, data, tmp_path):
-    said = command("prune", data / "llama", "--out", tmp_path, "--method", "magnitude", "--skip", "mlp")[1]
-    assert "Left dense: 2 of model.layers.*.mlp.gate_proj, 2 of" in said
-
-
 def test_the_commands_fail_in_one_line(command, data, tmp_path):
     for arguments in (
         ("prune", data / "llama", "--out", data / "llama"),
@@ -130,12 +125,3 @@ def test_the_commands_fail_in_one_line(command, data, tmp_path):
     ):
         status, _, notes = command(*arguments)
         assert status == 1 and notes.startswith("error: ") and notes.count("\n") == 1
-
-
-def test_ctrl_c_says_how_to_resume(command, data, tmp_path, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("spmul.models._pruning.pipeline._round", interrupt)
-    status, _, notes = command("prune", data / "llama", "-o", tmp_path, "--method", "magnitude")
-    assert status == 130 and "same command" in notes

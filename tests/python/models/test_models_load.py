@@ -14,7 +14,7 @@ import transformers
 import spmul
 import tiny_models as tiny
 from fuzzing import seeds
-from packed_models import configure, packed, rewrite
+from packed_models import config_in, configure, packed, packed_layers, rewrite
 from spmul import models
 from spmul.models._pruning.blocks import find_blocks, linear_layers, weight_of
 from spmul.torch import SparseLinear
@@ -26,10 +26,6 @@ def pruned(family, **changes):
         for layer in linear_layers(block).values():
             weight_of(layer).copy_(spmul.prune(weight_of(layer)))
     return model
-
-
-def packed_count(model):
-    return sum(isinstance(module, SparseLinear) for module in model.modules())
 
 
 def to_bitmask(tensors):
@@ -50,7 +46,7 @@ def test_dense_checkpoints_with_zeros(tmp_path, family, layers, device):
     original = pruned(family)
     original.save_pretrained(tmp_path, max_shard_size="40KB")
     model = models.load(tmp_path, device=device)
-    assert packed_count(model) == layers and not model.training
+    assert len(packed_layers(model)) == layers and not model.training
     assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
     assert_same(model, original, 1e-4 if device == "cpu" else 5e-3)  # cuDNN convolves in TF32.
 
@@ -62,7 +58,7 @@ def test_the_published_bitmask_form(tmp_path, key):
     sparsity = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "global_sparsity": 48.05}
     configure(tmp_path, **{key: {"quant_method": "compressed-tensors", "sparsity_config": sparsity}})
     model = models.load(tmp_path)
-    assert packed_count(model) == 14
+    assert len(packed_layers(model)) == 14
     assert_same(model, original)
     assert models.load(tmp_path, dtype="bfloat16").model.layers[0].mlp.up_proj.to_dense().dtype == torch.bfloat16
 
@@ -77,7 +73,7 @@ def test_published_int8_weights_with_scales(tmp_path, is_pruned):
     original = pruned("llama") if is_pruned else tiny.make("llama")
     rewrite(tiny.save(original, tmp_path), quantize)
     model = models.load(tmp_path)
-    assert packed_count(model) == (14 if is_pruned else 0)
+    assert len(packed_layers(model)) == (14 if is_pruned else 0)
     assert tiny.error(model, original) < 0.06
     rewrite(tmp_path, lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.weight_zero_point": torch.ones(1)}))
     with pytest.raises(spmul.FormatError, match="symmetric"):
@@ -96,7 +92,7 @@ def test_names_without_the_base_models_prefix(tmp_path):
     original = pruned("gpt2")
     rewrite(tiny.save(original, tmp_path), lambda t: t.update({n.partition(".")[2]: t.pop(n) for n in list(t)}))
     model = models.load(tmp_path)
-    assert packed_count(model) == 8
+    assert len(packed_layers(model)) == 8
     assert_same(model, original)
 
 
@@ -113,7 +109,7 @@ def test_pickled_weights(tmp_path):
     (tiny.save(original, tmp_path) / "model.safetensors").unlink()
     torch.save(original.state_dict(), tmp_path / "pytorch_model.bin")
     model = models.load(tmp_path)
-    assert packed_count(model) == 14
+    assert len(packed_layers(model)) == 14
     assert_same(model, original)
 
 
@@ -135,7 +131,7 @@ def test_the_dense_weights_are_never_all_in_memory(tmp_path, monkeypatch):
     model = models.load(tmp_path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert packed_count(model) == 28
+    assert len(packed_layers(model)) == 28
     assert 128 * 1024 * 4 < peak < (tmp_path / "model.safetensors").stat().st_size / 2
 
 
@@ -163,7 +159,7 @@ def test_damage_is_named(tmp_path, message):
 
 def test_random_damage_to_the_config_loads_or_is_refused(tmp_path):
     rewrite(tiny.save(pruned("llama"), tmp_path), to_bitmask)
-    sound, draw = json.loads((tmp_path / "config.json").read_text()), random.Random(0)
+    sound, draw = config_in(tmp_path), random.Random(0)
     keys = [*sound, "quantization_config"]
     values = [None, -1, 0, 3, 0.5, "", "bert", [], [1], {}, {"format": []}, {"sparsity_config": 1}, True]
     for _ in seeds(20):

@@ -1,8 +1,7 @@
-"""`spmul.models.prune`, on tiny models."""
+"""`spmul.models.prune` and its command, on tiny models."""
 
 import gzip
 import itertools
-import json
 
 import PIL.Image
 import pytest
@@ -12,10 +11,10 @@ import transformers
 
 import spmul
 import tiny_models as tiny
+from packed_models import config_in, files_in, packed_layers
 from spmul import models
 from spmul.models._pruning import blocks as _blocks
 from spmul.models._pruning import pipeline
-from spmul.torch import SparseLinear
 
 
 @pytest.fixture(scope="module")
@@ -44,21 +43,13 @@ def run(data, tmp_path):
     return prune
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def packed_names(model):
-    return tuple(name for name, module in model.named_modules() if isinstance(module, SparseLinear))
-
-
 @pytest.mark.parametrize(("family", "layers"), [("gpt2", 8), ("llama", 14), ("bert", 12), ("vit", 12)])
 def test_the_default_beats_sparsegpt_which_beats_magnitude(run, family, layers, device):
     errors = []
     for method in ("refine", "sparsegpt", "magnitude"):
         out, report = run(family, method=method, device=device)
         model = models.load(out)
-        assert len(report.pruned) == layers and packed_names(model) == report.pruned
+        assert len(report.pruned) == layers and tuple(packed_layers(model)) == report.pruned
         errors.append(tiny.error(model, tiny.make(family)))
     assert errors == sorted(set(errors)), errors
 
@@ -76,7 +67,7 @@ def test_the_dense_format_loads_in_transformers_and_equals_the_packed(run, famil
     plain = transformers.AutoModelForCausalLM.from_pretrained(dense)
     torch.testing.assert_close(tiny.logits(models.load(packed)), tiny.logits(plain), rtol=1e-4, atol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(dense)("ab")["input_ids"] == tiny.tokenizer()("ab")["input_ids"]
-    note = json.loads((packed / "config.json").read_text())["quantization_config"]
+    note = config_in(packed)["quantization_config"]
     assert (note["quant_method"], note["version"]) == ("spmul", 2)
     assert (packed / "model.safetensors").stat().st_size < 0.85 * (dense / "model.safetensors").stat().st_size
 
@@ -112,7 +103,7 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(run, tmp_path, monkeypatch
     monkeypatch.setattr(pipeline, "refine", lambda *arguments: refined.append(refine(*arguments)))
     run(out=out, dtype="bfloat16")
     assert len(refined) == (2 if is_damaged else 1)
-    assert contents(out) == contents(whole)
+    assert files_in(out) == files_in(whole)
 
 
 def test_a_full_disk_loses_no_finished_block(run, tmp_path, monkeypatch):
@@ -123,23 +114,23 @@ def test_a_full_disk_loses_no_finished_block(run, tmp_path, monkeypatch):
         patch.setattr(transformers.PreTrainedModel, "save_pretrained", fail)
         run(out=tmp_path / "out")
     monkeypatch.setattr(pipeline, "refine", None)
-    assert len(packed_names(models.load(run(out=tmp_path / "out")[0]))) == 14
+    assert len(packed_layers(models.load(run(out=tmp_path / "out")[0]))) == 14
 
 
 def test_the_input_is_never_written(run, data, tmp_path):
-    before = contents(data / "llama")
+    before = files_in(data / "llama")
     (tmp_path / "link").symlink_to(data / "llama")
     for out in (data / "llama", tmp_path / "link", data / "text.gz"):
         with pytest.raises(spmul.ArgumentError, match="already holds"):
             run(out=out)
     run(method="sparsegpt")
-    assert contents(data / "llama") == before
+    assert files_in(data / "llama") == before
 
 
 def test_skip_leaves_layers_as_they_were(run):
     out, report = run(skip=["down_proj", "layers.0.self_attn", "*.1.mlp.g*"])
     model, original = models.load(out), tiny.make("llama")
-    assert len(report.kept_dense) == 7 and packed_names(model) == report.pruned
+    assert len(report.kept_dense) == 7 and tuple(packed_layers(model)) == report.pruned
     for name in report.kept_dense:
         assert torch.equal(model.get_submodule(name).weight, original.get_submodule(name).weight)
 
@@ -156,15 +147,15 @@ def test_keep_dense_picks_the_layer_that_matters(run, tmp_path):
 @pytest.mark.parametrize(("dtype", "stored"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
 def test_eight_bit_layers(run, dtype, stored):
     model, wide = (models.load(run(method="wanda", dtype=name)[0]) for name in (dtype, None))
-    assert {model.get_submodule(name).quantized for name in packed_names(wide)} == {stored}
+    assert {model.get_submodule(name).quantized for name in packed_layers(wide)} == {stored}
     assert 0 < tiny.error(model, wide) < 0.25
 
 
 @pytest.mark.parametrize("method", ["refine", "magnitude"])
 def test_four_bits(run, method, device):
     narrow, wide = (models.load(run(method=method, bits=b, dtype="float16", device=device)[0]) for b in (4, None))
-    assert packed_names(narrow) == packed_names(wide)
-    for name in packed_names(narrow):
+    assert list(packed_layers(narrow)) == list(packed_layers(wide))
+    for name in packed_layers(narrow):
         assert narrow.get_submodule(name).bits == 4
         weight = narrow.get_submodule(name).to_dense().float()
         levels = 7 * weight / weight.abs().amax(1, keepdim=True)
@@ -177,8 +168,8 @@ def test_packing_four_bits_rounds_nothing_again(run, dtype):
     packed, dense = (
         models.load(run(method="magnitude", bits=4, dtype=dtype, format=form)[0]) for form in ("packed", "dense")
     )
-    assert packed_names(packed) == packed_names(dense)
-    for name in packed_names(packed):
+    assert list(packed_layers(packed)) == list(packed_layers(dense))
+    for name in packed_layers(packed):
         assert (packed.get_submodule(name).bits, dense.get_submodule(name).bits) == (4, None)
         assert torch.equal(packed.get_submodule(name).to_dense(), dense.get_submodule(name).to_dense())
 
@@ -215,7 +206,7 @@ def test_without_text_a_language_model_writes_its_own(run, device):
         run(text=None, tokens=512, method="wanda", dtype="bfloat16", device=device) for _ in range(2)
     )
     assert report.tokens == 512
-    assert contents(first) == contents(second)
+    assert files_in(first) == files_in(second)
 
 
 @pytest.mark.parametrize(
@@ -251,3 +242,17 @@ def test_unusable_text(run, tmp_path, content):
     (path := tmp_path / ("text.gz" if content.startswith(b"\x1f") else "text")).write_bytes(content)
     with pytest.raises(spmul.Error, match=r"empty|not UTF-8"):
         run(text=path)
+
+
+def test_many_dense_layers_are_counted_by_kind(command, data, tmp_path):
+    said = command("prune", data / "llama", "--out", tmp_path, "--method", "magnitude", "--skip", "mlp")[1]
+    assert "Left dense: 2 of model.layers.*.mlp.gate_proj, 2 of" in said
+
+
+def test_ctrl_c_says_how_to_resume(command, data, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("spmul.models._pruning.pipeline._round", interrupt)
+    status, _, notes = command("prune", data / "llama", "-o", tmp_path, "--method", "magnitude")
+    assert status == 130 and "same command" in notes

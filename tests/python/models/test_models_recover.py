@@ -14,10 +14,10 @@ from PIL import Image
 
 import spmul
 import tiny_models as tiny
+from packed_models import files_in, packed_layers
 from spmul import models
 from spmul.models._recovery import budget, distiller, training
 from spmul.models._recovery.optimizer import Optimizer
-from spmul.torch import SparseLinear
 
 LINES = tiny.text(2, lines=60).splitlines()
 
@@ -36,12 +36,8 @@ def recover(model, out, **options):
     return models.recover(model, out, **{"tokens": 6000, "device": "cpu"} | options)
 
 
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def packed(folder):
-    return {name: layer for name, layer in models.load(folder).named_modules() if isinstance(layer, SparseLinear)}
+    return packed_layers(models.load(folder))
 
 
 def divergence(folder, original):
@@ -50,7 +46,7 @@ def divergence(folder, original):
 
 
 def test_a_language_model_recovers_with_no_text(data, tmp_path, device):
-    before, told = files(data / "llama-2-4"), []
+    before, told = files_in(data / "llama-2-4"), []
     report = recover(
         data / "llama-2-4", tmp_path, tokens=20000, device=device, progress=lambda *said: told.append(said)
     )
@@ -62,7 +58,7 @@ def test_a_language_model_recovers_with_no_text(data, tmp_path, device):
     old, new = packed(data / "llama-2-4"), packed(tmp_path)
     assert old.keys() == new.keys() and len(new) == 14
     assert any(not torch.equal(old[name].to_dense() != 0, new[name].to_dense() != 0) for name in old)
-    assert files(data / "llama-2-4") == before and files(tmp_path).keys() == before.keys() | {"recovery.png"}
+    assert files_in(data / "llama-2-4") == before and files_in(tmp_path).keys() == before.keys() | {"recovery.png"}
     assert json.loads((tmp_path / "spmul.json").read_text())["original"] == str(data / "llama")
 
 
@@ -96,7 +92,7 @@ def test_a_dense_folder_stays_dense_and_keeps_its_4_bit_levels(data, tmp_path):
     assert all(len(row.unique()) <= 15 for layer in packed(tmp_path / "b").values() for row in layer.to_dense())
 
 
-def test_encoders_and_vision_models_follow_their_teachers(data, tmp_path, device):
+def test_encoders_and_vision_models_follow_their_teachers(tmp_path, device):
     (tmp_path / "images").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(256, size=(24, 32, 32, 3), dtype=np.uint8)):
         Image.fromarray(pixels).save(tmp_path / f"images/{index}.png")
@@ -121,7 +117,7 @@ def test_a_run_that_does_harm_hands_back_its_input(data, tmp_path):
     with pytest.warns(UserWarning, match="written unchanged"):
         report = recover(data / "llama-2-4", tmp_path / "out", teacher=tmp_path / "teacher", learning_rate=0.003)
     assert report.after == report.before < report.curve[-1][1]
-    assert files(tmp_path / "out")["model.safetensors"] == files(data / "llama-2-4")["model.safetensors"]
+    assert files_in(tmp_path / "out")["model.safetensors"] == files_in(data / "llama-2-4")["model.safetensors"]
 
 
 def test_the_best_weights_are_kept_and_not_the_last(data, tmp_path, monkeypatch):
@@ -166,7 +162,7 @@ def test_a_broken_run_resumes_to_the_same_bits(data, unbroken, tmp_path, monkeyp
     told = []
     report = recover(data / "llama-2-4", tmp_path, text=LINES, progress=lambda *said: told.append(said))
     assert told[0][0] == "training" and told[0][1] > 0 and report.curve == unbroken.curve
-    assert files(tmp_path) == files(data / "unbroken")
+    assert files_in(tmp_path) == files_in(data / "unbroken")
 
 
 def test_a_large_learning_rate_is_called_divergence(data, tmp_path):
@@ -263,7 +259,7 @@ def test_the_input_is_never_the_output(data, tmp_path):
     for out in (model, model / "inner", data / "llama"):
         with pytest.raises(spmul.ArgumentError, match="out is"):
             recover(model, out)
-    assert files(model) == files(data / "llama-2-4")
+    assert files_in(model) == files_in(data / "llama-2-4")
 
 
 def test_the_command(command, data, tmp_path):
@@ -277,7 +273,7 @@ def test_a_recovered_model_that_is_read_only_can_be_recovered_again(data, unbrok
     for path in shutil.copytree(data / "unbroken", tmp_path / "model").iterdir():
         path.chmod(0o444)
     recover(tmp_path / "model", tmp_path / "out", tokens=2000, plot=tmp_path / "out/curve.svg")
-    assert files(tmp_path / "out")["recovery.png"] != files(tmp_path / "model")["recovery.png"]
+    assert files_in(tmp_path / "out")["recovery.png"] != files_in(tmp_path / "model")["recovery.png"]
 
 
 def test_the_teacher_becomes_the_original_of_a_model_that_had_none(data, tmp_path):

@@ -14,12 +14,6 @@ from spmul.torch import _ops, _packing, _training
 RELU = spmul.Activation("relu", threshold=0.1, upper_bound=1.5, scale=2)
 
 
-@pytest.fixture
-def draw(device):
-    torch.manual_seed(0)
-    return lambda *shape: torch.randn(shape, device=device) / 2
-
-
 def relu(z):
     return 2 * torch.where(z <= 0.1, 0, z.clamp(max=1.5))
 
