@@ -84,8 +84,6 @@ bool borrow(Array& array) {
 
 /// Whether a tensor may mean more than its memory holds. DLPack has no field for any of these flags.
 bool has_hidden_state(const Array& tensor) {
-  // Packed weights and indices are spared the questions, since PyTorch sets none of the flags on integers.
-  if (tensor.type == Type::uint8 || tensor.type == Type::int32 || tensor.type == Type::int64) return false;
   static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   const auto is_true = [](nb::handle answer) { return answer.ptr() != Py_False; };

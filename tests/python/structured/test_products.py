@@ -173,6 +173,8 @@ def test_a_lazily_negated_tensor_keeps_its_sign(rng):
     negated = torch.complex(torch.zeros(4, 12), TORCH.put(x)).conj().imag
     assert negated.is_neg()
     assert_equal(spmul.linear(negated, TORCH.pack(w)), -x @ w.T)
+    bias = torch._neg_view(torch.full((5,), 3, dtype=torch.int32))
+    assert_equal(spmul.linear(TORCH.put(x, np.int8), TORCH.pack(w, np.int8), bias), x @ w.T - 3)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
