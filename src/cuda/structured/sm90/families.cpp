@@ -36,7 +36,7 @@ BlockCost block_cost(const HopperTile& tile, const Config& config, const Problem
   const double instructions = 2 * tile.depth * tile.m_tiles();
   const double each = std::hypot(format.wgmma_token * tile.tokens + format.wgmma_start, format.wgmma_unpack);
   const double gap = tile.takes_turns() ? 0 : format.wgmma_stage_gap;  // In turns, instructions stay in flight.
-  // Promotion drains once for each m-tile. In practice another warpgroup's products do not hide its additions.
+  // Promotion drains once for each m-tile. Another warpgroup's products hide only part of its additions.
   const double gaps = gap * (problem.promotes ? tile.m_tiles() : tile.substages());
   const double work = instructions * each + (problem.promotes ? rate.promotion * tile.accumulators() : 0);
   const double substage = problem.promotes ? rate.promoted_substage : rate.early_substage;

@@ -220,13 +220,15 @@ TEST_P(CpuMultiply, GivesTheSameBitsOnAnyThreadCount) {
 TEST_P(CpuMultiply, FitsTheStackThatTheManualAsksFor) {
   on_the_smallest_stack([] {
     for (const Type type : {Type::fp32, Type::bf16, Type::int8}) {
-      const FencedWeight weight = pack(FencedMatrix(type, {66, 70}).fill_small(), Pattern::two_of_four);
-      const FencedMatrix x = FencedMatrix(type, {5, 70}).fill_small(), expected(Type::fp32, {5, 33});
-      reference::multiply({weight, x, expected, {.up_rows = 33}});  // Gating takes the most.
-      for (const TileKernel& kernel : kernels_for(weight)) {
-        const FencedMatrix out(Type::fp32, {5, 33});
-        cpu::multiply({weight, x, out, {.up_rows = 33}}, kernel);
-        EXPECT_EQ(first_difference(out, expected), "") << kernel.description;
+      for (const auto& [tokens, cols] : {std::pair{5, 70}, {16, 64}}) {
+        const FencedWeight weight = pack(FencedMatrix(type, {66, cols}).fill_small(), Pattern::two_of_four);
+        const FencedMatrix x = FencedMatrix(type, {tokens, cols}).fill_small(), expected(Type::fp32, {tokens, 33});
+        reference::multiply({weight, x, expected, {.up_rows = 33}});  // Gating takes the most.
+        for (const TileKernel& kernel : kernels_for(weight)) {
+          const FencedMatrix out(Type::fp32, {tokens, 33});
+          cpu::multiply({weight, x, out, {.up_rows = 33}}, kernel);
+          EXPECT_EQ(first_difference(out, expected), "") << kernel.description;
+        }
       }
     }
   });
